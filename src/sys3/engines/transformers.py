@@ -3,6 +3,7 @@
 import copy
 import itertools
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from sys3.config.engine import EngineSettings
@@ -26,6 +27,16 @@ def generation_config(settings: EngineSettings, end_ids: Sequence[int], pad_id: 
     )
 
 
+@contextmanager
+def decoding_attention() -> Iterator[None]:
+    """Rules out cuDNN, torch's first choice on an H100: it compiles each shape, and each token makes a new one."""
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        yield
+
+
+@decoding_attention()
 def complete(model: Any, prompts: Sequence[list[int]], n: int, config: Any) -> list[list[int]]:
     """`n` completions of each prompt, in order, each with its end token if it reached one.
 
