@@ -123,6 +123,12 @@ def test_a_moved_run_continues_without_redoing_work_and_scores_its_adapters(
     assert any(name.startswith("grpo@") for name in scored)
     assert len(headline["differences"]) >= 2
 
+    main(["eval", "--model", str(moved / "grpo/model"), "--output_dir", str(tmp_path / "apart")])
+    apart, own = (
+        report_in(folder)["prices"][1]["policies"]["grpo"] for folder in (tmp_path / "apart", moved)
+    )
+    assert apart["utility"] == own["utility"]
+
 
 def test_the_harness_runs_without_torch_and_training_names_the_extra(installed, demo):
     table = ["eval", "--outcomes", "night/outcomes.jsonl", "--prices", "0.01", "--output_dir", "bare"]

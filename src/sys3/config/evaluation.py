@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from sys3.config.base import OneOrMore
 from sys3.config.recipe import Recipe
@@ -19,6 +19,11 @@ class EvalSettings(Recipe):
     """The base model's outcome table, as JSONL, CSV or Parquet. Defaults to the run's."""
     served_name: str | None = None
     """The model's name at the URL, where the server lists more than one."""
+
+    @model_validator(mode="after")
+    def _demo_inputs_are_in_the_run_folder(self) -> Self:
+        """Waived: here output_dir is where the report goes, and scoring reads no base model or data."""
+        return self
 
     def at_prices_of(self, trained: Sequence[float], headline: float) -> Self:
         """Where these settings leave prices open, a trained model's own apply."""
