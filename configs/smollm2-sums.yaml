@@ -4,9 +4,9 @@ model_name_or_path: HuggingFaceTB/SmolLM2-360M-Instruct
 output_dir: runs/smollm2-sums
 # Replaces the model's own long system prompt, which would be a third of every training row.
 data: {path: generated-sums, system: Add.}
-max_train_problems: 200
-max_validation_problems: 24
-max_test_problems: 200
+max_train_problems: 600
+max_validation_problems: 100
+max_test_problems: 1500
 
 modes:
   - name: direct

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 NAME = "generated-sums"
-COUNT = 3000
+COUNT = 8000
 
 
 def sum_rows() -> Iterator[dict[str, Any]]:
