@@ -1,13 +1,16 @@
 import re
+from collections import Counter
 from itertools import islice
 
 import pytest
 from tiny import MODES, PRICES
 
+from sys3.config.loader import build_recipe, read_config
+from sys3.config.recipe import Recipe
 from sys3.demo.solver import build_tokenizer
 from sys3.demo.worlds import WORLDS, puzzles
 from sys3.grading import grade
-from sys3.problems import read_problems
+from sys3.problems import load_problems, read_problems
 
 
 def left_to_right(question):
@@ -39,5 +42,10 @@ def test_generated_sums_are_right_and_none_is_another_in_a_new_order():
     problems = read_problems("generated-sums")
     numbers = [sorted(map(int, re.findall(r"\d+", problem.question))) for problem in problems]
     assert [str(sum(terms)) for terms in numbers] == [problem.answer for problem in problems]
-    assert len(set(map(tuple, numbers))) == 3000
+    assert len(set(map(tuple, numbers))) == 8000
     assert {len(terms) for terms in numbers} == {2, 3, 4}
+
+
+def test_there_are_enough_sums_for_their_recipe():
+    problems = load_problems(build_recipe(Recipe, read_config("smollm2-sums"), {}))
+    assert Counter(problem.split for problem in problems) == {"train": 600, "validation": 100, "test": 1500}
