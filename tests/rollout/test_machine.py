@@ -82,6 +82,12 @@ def test_a_free_reply_stops_at_its_own_cap_and_stock_serving_at_the_longest():
     assert rollout.as_far_as_stock(stopped).ending is None
 
 
+def test_a_callers_lower_limit_closes_the_reasoning_in_time_to_answer():
+    modes = [mode("a", 3), mode("b", 20, 16)]
+    reply = one(writer("<mode:b>" + "x" * 30), Rollout.priced(PROBLEM.messages, 0.01, modes, max_tokens=9))
+    assert (reply.text, reply.ending) == ("<mode:b>xxxx\nA:7", Ending.FORCED)
+
+
 def test_a_modes_own_sampling_starts_after_its_token_and_yields_to_the_callers():
     modes = [mode("a", 5, temperature=0.2, top_k=3), mode("b", 5)]
     engine = writer("<mode:a>xy")
@@ -113,7 +119,10 @@ def test_whatever_the_model_writes_the_cost_the_caps_and_the_record_hold(seed, f
     assert (reply.ending == Ending.CAP) == (reply.ids[-1] != END)
     assert reply.loss_mask.count(0) <= (reply.mode == "b")
     if 0 in reply.loss_mask:
-        assert reply.loss_mask.index(0) + (forced is not None) == 1 + modes[1].budget
+        taken_by_the_limit = max(0, cap - (limit or cap))
+        assert reply.loss_mask.index(0) + (forced is not None) == 1 + max(
+            1, modes[1].budget - taken_by_the_limit
+        )
     again = rollout.recalled(**record(reply))
     assert (again.text, again.tokens, again.mode, again.ending) == (
         reply.text,

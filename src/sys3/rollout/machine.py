@@ -152,7 +152,9 @@ class Rollout:
         cap = self._cap(mode)
         if mode is None or mode.budget is None or self.stock:
             return cap
-        cue, due = cues[mode.cue_in(self.lang, self.task)], self.mode_tokens + mode.budget
+        cue = cues[mode.cue_in(self.lang, self.task)]
+        # A caller's lower limit comes out of the reasoning, so that the answer keeps its room.
+        due = max(self.mode_tokens + 1, cap - (mode.max_tokens - mode.budget))
         is_answering = (END_OF_THINKING if mode.thinking else cue.text.strip()) in so_far.text
         return cap if is_answering or due + cue.tokens >= cap else due
 
