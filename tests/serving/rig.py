@@ -19,8 +19,10 @@ from aiohttp import web
 from sys3.core.modes import Mode
 from sys3.core.regulator import Regulator
 from sys3.core.types import Outcome
+from sys3.serving.episode import Episode, Rules
 from sys3.serving.fitting import write_estimates
 from sys3.serving.replay import replay
+from sys3.serving.steps import Ask, Setup
 from sys3.serving.store import open_store
 
 REGULATOR = Regulator(
@@ -57,6 +59,29 @@ def script(*replies, **faults):
     """Messages that make the upstream give `replies` in turn. A token is a word with its space."""
     content = json.dumps({"replies": replies, "nonce": random.random(), **faults})
     return [{"role": "user", "content": content}]
+
+
+RULES = Rules(Setup(model_version="v", regulator=REGULATOR, estimates=None, rho=0.004, target_tokens=9))
+
+
+def served_step_by_step(store, name, id, messages, reply):
+    """Stores a request as a gateway would, and pauses after each step so that others can come between."""
+
+    def stored(step):
+        with store.transaction():
+            store.add_setup(RULES.id, RULES.setup)
+            store.append(name, id, step)
+        return step
+
+    episode = Episode(
+        RULES, stored(RULES.think(store.account(name), Ask(price=0.005), 0, {"messages": messages}))
+    )
+    yield
+    episode.record(stored(episode.act(store.account(name))))
+    yield
+    episode.record(stored(episode.observe(reply, 1 + len(reply) % 30, "stop", None)))
+    yield
+    stored(episode.reflect(episode.read()))
 
 
 class Upstream:

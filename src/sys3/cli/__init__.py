@@ -25,6 +25,7 @@ COMMANDS = {
     "grade": "grade a file of replies",
     "serve": "the OpenAI-compatible gateway",
     "replay": "re-derive the decisions in a gateway's trace",
+    "feedback": "print a gateway's labelled traffic as a problem file",
     "budget": "grant and show token budgets",
 }
 _IN_STAGES = {name: name for name in ("demo", "run", "collect", "label", "sft", "grpo", "export")} | {

@@ -19,7 +19,8 @@ class ProblemsSettings(DataSettings):
 
 def _row(problem: Problem, with_split: bool) -> dict[str, Any]:
     fields = ["id", "question", "answer"] + ["split", "lang"] * with_split
-    fields += ["task"] * (problem.task != "answer") + ["history"] * bool(problem.history)
+    fields += ["task"] * (problem.task != "answer")
+    fields += [field for field in ("system", "history") if getattr(problem, field)]
     return {field: getattr(problem, field) for field in fields}
 
 

@@ -20,6 +20,7 @@ from sys3.serving.keys import Keys
 from sys3.serving.metrics import Metrics
 from sys3.serving.protocol import Answer, ApiError, Chat, Envelope, event, parse_chat, refusal
 from sys3.serving.settings import ServeSettings
+from sys3.serving.upkeep import Upkeep
 
 _log = logging.getLogger(__name__)
 _HEADERS = {
@@ -76,6 +77,7 @@ class _Routes:
         self._model_name = model_name
         self._settings = settings
         self._metrics = Metrics()
+        self._upkeep = Upkeep(settings, self._metrics)
         self._started = int(time.time())
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -142,6 +144,11 @@ class _Routes:
             return JSONResponse(envelope.whole(first))
         return StreamingResponse(_events(first, queue, envelope, chat), media_type="text/event-stream")
 
+    async def feedback(self, request: Request) -> Response:
+        name = self._account(request)
+        raw = await _read_body(request, self._settings.max_request_bytes)
+        return JSONResponse(await self._upkeep.feedback(name, raw))
+
     async def models(self, request: Request) -> Response:
         self._account(request)
         regulator = self._gateway.rules.setup.regulator
@@ -163,7 +170,7 @@ class _Routes:
 
     async def on_error(self, request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
-            routes = "POST /v1/chat/completions and GET /v1/models, /health and /metrics"
+            routes = "POST /v1/chat/completions and /v1/feedback, and GET /v1/models, /health and /metrics"
             error = ApiError(error.status_code, "unknown_route", f"{error.detail}. The routes are {routes}.")
         assert isinstance(error, ApiError)
         self._metrics.count(error)
@@ -178,6 +185,7 @@ def create_app(gateway: Gateway, keys: Keys, model_name: str, settings: ServeSet
         exception_handlers={ApiError: routes.on_error, HTTPException: routes.on_error},
     )
     app.post("/v1/chat/completions")(routes.chat)
+    app.post("/v1/feedback")(routes.feedback)
     app.get("/v1/models")(routes.models)
     app.get("/health")(routes.health)
     app.get("/metrics")(routes.metrics)

@@ -138,6 +138,7 @@ def serve(settings: ServeSettings) -> None:
             warn(f"{KEYS_VARIABLE} is not set: anyone who can reach {host} is served, with no budget.")
         stack.enter_context(locked(settings.state_dir, "gateway"))
         store = stack.enter_context(open_store(settings.state_dir, create=True))
+        store.upgrade()
         if closed := close_abandoned(store):
             note(f"Closed {closed} requests that the last run left open.")
         for name in keys.names:

@@ -16,6 +16,13 @@ class Metrics:
         self._tokens = Counter(
             "sys3_completion_tokens", "Tokens of answered requests.", ["mode"], registry=registry
         )
+        # Gauges, since feedback can be corrected or withdrawn.
+        self._scored = Gauge(
+            "sys3_scored_replies", "Replies with a score.", ["mode", "price"], registry=registry
+        )
+        self._scores = Gauge(
+            "sys3_score_points", "The sum of their scores.", ["mode", "price"], registry=registry
+        )
         self.in_flight = Gauge("sys3_requests_in_flight", "Requests being served.", registry=registry)
         self.seconds = Histogram(
             "sys3_request_seconds",
@@ -23,6 +30,10 @@ class Metrics:
             buckets=[0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300],
             registry=registry,
         )
+
+    def add_scores(self, mode: str | None, price: float, replies: int, points: float) -> None:
+        self._scored.labels(mode or NO_MODE, price).inc(replies)
+        self._scores.labels(mode or NO_MODE, price).inc(points)
 
     def count(self, result: Answer | ApiError) -> None:
         if isinstance(result, ApiError):

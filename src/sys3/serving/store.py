@@ -8,17 +8,19 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
 from sys3.core.errors import UserError
 from sys3.serving.forecast import Forecast
 from sys3.serving.ledger import Account, apply
-from sys3.serving.steps import Reflect, Setup, Step, Think
+from sys3.serving.steps import STEP, Reflect, Setup, Step, Think
 
 DEFAULT_STATE_DIR = Path("sys3-state")
 DATABASE = "gateway.sqlite"
-FORMAT = 1
+FORMAT = 2
+_LARGEST_IDLE_WAL = 8 << 20
 
-_SCHEMA = f"""
-BEGIN IMMEDIATE;
+_TABLES_OF_FORMAT_1 = """
 CREATE TABLE IF NOT EXISTS accounts (
     name TEXT PRIMARY KEY, granted INTEGER NOT NULL, spent INTEGER NOT NULL, reserved INTEGER NOT NULL,
     own_target REAL, allowance REAL NOT NULL, target REAL, rho REAL NOT NULL, forecast TEXT NOT NULL
@@ -29,9 +31,19 @@ CREATE TABLE IF NOT EXISTS steps (
 ) STRICT;
 CREATE TABLE IF NOT EXISTS setups (id TEXT PRIMARY KEY, setup TEXT NOT NULL) STRICT;
 CREATE TABLE IF NOT EXISTS open_requests (request TEXT PRIMARY KEY, first_step INTEGER NOT NULL) STRICT;
-PRAGMA user_version = {FORMAT};
-COMMIT;
 """
+_TABLES_OF_FORMAT_2 = """
+CREATE TABLE IF NOT EXISTS {schema}.feedback (
+    request TEXT PRIMARY KEY, time REAL NOT NULL, mode TEXT, price REAL NOT NULL, counted REAL,
+    feedback TEXT NOT NULL
+) STRICT;
+CREATE TABLE IF NOT EXISTS {schema}.baseline (number INTEGER PRIMARY KEY, accounts TEXT NOT NULL) STRICT;
+CREATE TABLE IF NOT EXISTS {schema}.probe (id INTEGER PRIMARY KEY, filler BLOB NOT NULL) STRICT;
+"""
+_INDEX = "CREATE INDEX IF NOT EXISTS steps_by_request ON steps (request);"
+_SCHEMA = _TABLES_OF_FORMAT_1 + _TABLES_OF_FORMAT_2.format(schema="main") + f"PRAGMA user_version = {FORMAT};"
+_OF_REPLY = "(request = :id OR request > :id || '-' AND request < :id || '.')"
+"""A reply with several choices is several requests: its id, a dash and the choice's index."""
 _ACCOUNT_COLUMNS = ", ".join(field.name for field in fields(Account))
 _PUT_ACCOUNT = f"REPLACE INTO accounts ({_ACCOUNT_COLUMNS}) VALUES ({', '.join('?' * len(fields(Account)))})"
 
@@ -58,6 +70,46 @@ class StoredStep:
     budget: int | None
     reserved: int
     allowance: float
+
+    def parsed(self) -> Step:
+        try:
+            return STEP.validate_json(self.step)
+        except ValidationError:
+            raise UserError(f"step {self.number} of the trace is damaged.") from None
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """A request that has ended, and the reply that it got."""
+
+    request: str
+    account: str
+    messages: list[Any] | None
+    """None, like `text`, if it was not stored."""
+    text: str | None
+    mode: str | None
+    price: float
+    """The trained price."""
+    is_whole: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Feedback:
+    """The last word on a reply. It holds a copy of the reply, so that it outlives the steps."""
+
+    reply: Reply
+    time: float
+    score: float | None = None
+    answer: str | None = None
+    graded: float | None = None
+    """The reply's score against `answer`."""
+
+    @property
+    def counted(self) -> float | None:
+        return self.graded if self.score is None else self.score
+
+
+_FEEDBACK = TypeAdapter(Feedback)
 
 
 class Store:
@@ -109,6 +161,14 @@ class Store:
     def entries(self) -> Iterator[StoredStep]:
         return (StoredStep(*row) for row in self._db.execute("SELECT * FROM steps ORDER BY number"))
 
+    def entries_of(self, id: str) -> list[StoredStep]:
+        """The steps of one reply, over all its choices."""
+        rows = self._db.execute(f"SELECT * FROM steps WHERE {_OF_REPLY} ORDER BY number", {"id": id})
+        return [StoredStep(*row) for row in rows]
+
+    def is_open(self, request: str | None) -> bool:
+        return bool(self._db.execute("SELECT 1 FROM open_requests WHERE request = ?", (request,)).fetchone())
+
     def open_requests(self) -> dict[str, list[StoredStep]]:
         """The steps so far of every request that has not ended."""
         requests: dict[str, list[StoredStep]] = {}
@@ -125,6 +185,33 @@ class Store:
     def setup(self, id: str) -> Setup | None:
         row = self._db.execute("SELECT setup FROM setups WHERE id = ?", (id,)).fetchone()
         return Setup.model_validate_json(row[0]) if row else None
+
+    def put_feedback(self, feedback: Feedback) -> None:
+        reply = feedback.reply
+        self._db.execute("DELETE FROM feedback WHERE request = ?", (reply.request,))
+        if feedback.score is not None or feedback.answer is not None:
+            whole = _FEEDBACK.dump_json(feedback).decode()
+            row = reply.request, feedback.time, reply.mode, reply.price, feedback.counted, whole
+            self._db.execute("INSERT INTO feedback VALUES (?, ?, ?, ?, ?, ?)", row)
+
+    def feedback(self, id: str | None = None) -> Iterator[Feedback]:
+        """That on one reply, or all. The latest comes last."""
+        where = "" if id is None else f"WHERE {_OF_REPLY}"
+        rows = self._db.execute(f"SELECT feedback FROM feedback {where} ORDER BY rowid", {"id": id})
+        return (_FEEDBACK.validate_json(row[0]) for row in rows)
+
+    def score_totals(self) -> list[tuple[str | None, float, int, float]]:
+        """For each mode and price, the number of scores and their sum."""
+        return self._db.execute(
+            "SELECT mode, price, count(counted), total(counted) FROM feedback GROUP BY mode, price"
+        ).fetchall()
+
+    def upgrade(self) -> None:
+        """Only for the holder of the gateway's lock: an older gateway must not go on in a newer file."""
+        temporary = "".join(
+            f"DROP TABLE IF EXISTS temp.{name};" for name in ("feedback", "baseline", "probe")
+        )
+        self._db.executescript(f"BEGIN IMMEDIATE; {temporary} {_SCHEMA} {_INDEX} COMMIT;")
 
 
 @contextmanager
@@ -147,8 +234,13 @@ def open_store(state_dir: Path, create: bool = False) -> Iterator[Store]:
                     f"{path} has format {version}; this sys3 reads format {FORMAT}. Upgrade sys3."
                 )
             if version == 0:
+                db.execute("PRAGMA auto_vacuum = INCREMENTAL")
                 db.execute("PRAGMA journal_mode = WAL")
-                db.executescript(_SCHEMA)
+                db.executescript(f"BEGIN IMMEDIATE; {_SCHEMA} {_INDEX} COMMIT;")
+            elif version == 1:
+                # Empty stand-ins, so that reading a file does not change it.
+                db.executescript(_TABLES_OF_FORMAT_2.format(schema="temp"))
+            db.execute(f"PRAGMA journal_size_limit = {_LARGEST_IDLE_WAL}")
             # A commit survives any kill of the process, without waiting for the disk.
             db.execute("PRAGMA synchronous = NORMAL")
             yield Store(db)
