@@ -4,6 +4,7 @@ import json
 import math
 import re
 import reprlib
+from dataclasses import dataclass
 from typing import Any
 
 from sys3.core.types import Probe
@@ -16,6 +17,17 @@ _VERDICTS = {
 _THOUSANDS_OR_DECIMALS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 _PROBE_KEYS = {"at", "tokens", "correct"}
 MAX_TOKENS = 1e12
+
+
+@dataclass(frozen=True, slots=True)
+class WrittenProbe(Probe):
+    """With its reply: the first so many `characters` of the row's completion, and then `text`."""
+
+    characters: int = 0
+    text: str = ""
+
+    def reply(self, completion: str) -> str:
+        return completion[: self.characters] + self.text
 
 
 def _number(value: Any) -> float:
@@ -58,7 +70,10 @@ def _probe(value: dict[str, Any]) -> Probe:
     if at < 1 or at != int(at):
         raise BadCell(f"'at' must be a whole number of tokens, 1 or more; got {at}")
     answer = as_text(value.get("answer"), "answer")
-    return Probe(int(at), as_token_count(value["tokens"]), as_score(value["correct"]), answer)
+    fields = int(at), as_token_count(value["tokens"]), as_score(value["correct"]), answer
+    if type(value.get("characters")) is int and isinstance(value.get("text"), str):
+        return WrittenProbe(*fields, value["characters"], value["text"])
+    return Probe(*fields)
 
 
 def as_probes(value: Any) -> list[Probe] | None:

@@ -1,7 +1,7 @@
 """Samples what the journal lacks, grades everything, and derives the outcome table."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -13,7 +13,8 @@ from sys3.core.run_folder import RunFolder
 from sys3.core.types import Failure, Problem
 from sys3.data.outcomes.adaptive import Tally, next_mode
 from sys3.data.outcomes.identity import ladders_of, prompt_keys, request_seed, shard_of, solver_key
-from sys3.data.outcomes.journal import Cell, Journal
+from sys3.data.outcomes.journal import Cell, Delivery, Journal
+from sys3.data.outcomes.probes import Probing, probings
 from sys3.data.outcomes.settings import CollectSettings
 from sys3.data.outcomes.table import OUTCOMES_FILE
 from sys3.data.outcomes.verdicts import Verdicts
@@ -37,10 +38,12 @@ def _scored(cell: Cell, count: int) -> list[tuple[int, float]]:
 class _Needs:
     """What one problem needs: k samples of each mode, or, if adaptive, those that settle its label."""
 
-    def __init__(self, problem: Problem, settings: CollectSettings, verdicts: Verdicts) -> None:
+    def __init__(
+        self, problem: Problem, settings: CollectSettings, verdicts: Verdicts, probed: Mapping[str, Probing]
+    ) -> None:
         rollouts = [(mode, Rollout.instructed(problem, mode)) for mode in settings.modes]
         self.cells = [
-            Cell(problem, mode, rollout, prompt_keys(rollout, problem, settings))
+            Cell(problem, mode, rollout, prompt_keys(rollout, problem, settings), probed.get(mode.name))
             for mode, rollout in rollouts
         ]
         self.voted = verdicts.is_voted(problem)
@@ -108,7 +111,7 @@ class _Sampler:
         names = ["+".join(cell.mode.name for cell in cells) for cells in ladders.values()]
         orders = [
             Order(
-                [cell.rollout for cell in cells],
+                [rollout for cell in cells for rollout in cell.rollouts(engine)],
                 count,
                 request_seed(self._settings.seed, problem_id, name, first),
             )
@@ -121,12 +124,11 @@ class _Sampler:
             if isinstance(result, Failure):
                 self.failures[result.reason] += 1
                 result = []
-            for cell in cells:
-                replies = [reply for trace in result for reply in trace if reply.mode == cell.mode.name]
-                delivered += [(cell, name, replies)] if replies else []
-                self._short_deliveries[id(cell)] += len(replies) < order.n
+            for delivery in Delivery.each(cells, name, result):
+                delivered += [delivery] if delivery.traces else []
+                self._short_deliveries[id(delivery.cell)] += len(delivery.traces) < order.n
         self._journal.add(delivered)
-        return sum(len(replies) for _, _, replies in delivered)
+        return sum(len(delivery.traces) for delivery in delivered)
 
     def _score_batch(self, lacks: Sequence[Lack]) -> None:
         k, verdicts = self._settings.k, self._verdicts
@@ -232,7 +234,7 @@ def collect(
     the majority as the answer where the task is agreement.
     """
     folder = check_collectable(settings, problems)
-    verdicts = Verdicts(settings, problems)
+    verdicts, probed = Verdicts(settings, problems), probings(settings)
     journal = Journal(folder, solver_key(settings), settings.shard_index, settings.num_shards)
     table = folder / OUTCOMES_FILE
     if table.exists() and not journal.folder.exists():
@@ -243,7 +245,7 @@ def collect(
     own = [
         problem for problem in problems if shard_of(problem.id, settings.num_shards) == settings.shard_index
     ]
-    needs = [_Needs(problem, settings, verdicts) for problem in own]
+    needs = [_Needs(problem, settings, verdicts, probed) for problem in own]
     journal.restore([cell for need in needs for cell in need.cells])
     verdicts.keep([cell for need in needs if not need.voted for cell in need.cells], table)
     # In one batch, before adaptive collection replays them one by one.

@@ -5,12 +5,14 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import count
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from sys3.core.modes import Mode
 from sys3.core.progress import warn
 from sys3.core.storage import Damaged, append_jsonl, parse_object
 from sys3.core.types import Failure, Problem, Trajectory
+from sys3.data.outcomes.probes import Exit, Probing
+from sys3.engines.base import Engine
 from sys3.rollout.machine import Rollout, record
 
 JOURNAL_FOLDER = "samples"
@@ -22,20 +24,22 @@ class _Line(NamedTuple):
     path: Path
     start: int
     checksum: int
-    """Keeps `_replies_on` from answering for an earlier content of the file."""
+    """Keeps `_row_on` from answering for an earlier content of the file."""
 
 
 @lru_cache(maxsize=4)
-def _replies_on(line: _Line) -> list[Any]:
+def _row_on(line: _Line) -> dict[str, Any]:
     with line.path.open("rb") as file:
         file.seek(line.start)
-        return parse_object(file.readline(), line.path)["replies"]
+        return parse_object(file.readline(), line.path)
 
 
 class _Sample(NamedTuple):
     reply: Trajectory | tuple[_Line, int]
     tokens: int
     trace: str
+    exits: Sequence[Sequence[Any]]
+    """Empty where they wait on disk with the reply."""
 
 
 class Replies:
@@ -55,7 +59,13 @@ class Replies:
         reply = self._samples[number].reply
         if isinstance(reply, Trajectory):
             return reply
-        return self._rollout.recalled(*_replies_on(reply[0])[reply[1]])
+        return self._rollout.recalled(*_row_on(reply[0])["replies"][reply[1]])
+
+    def exits(self, number: int) -> list[Exit]:
+        reply, *_, exits = self._samples[number]
+        if not isinstance(reply, Trajectory) and "probes" in (row := _row_on(reply[0])):
+            exits = row["probes"][reply[1]]
+        return [Exit(*values) for values in exits]
 
     def __iter__(self) -> Iterator[Trajectory]:
         return (self[number] for number in range(len(self)))
@@ -73,7 +83,10 @@ class Replies:
         ladder, samples = row.get("ladder", row["mode"]), {}
         for index, values in enumerate(row["replies"]):
             reply, number = self._rollout.recalled(*values), row["first_sample"] + index
-            samples[number] = _Sample((line, index) if line else reply, reply.tokens, f"{ladder}/{number}")
+            exits = [Exit(*each) for each in row["probes"][index]] if "probes" in row else ()
+            samples[number] = _Sample(
+                (line, index) if line else reply, reply.tokens, f"{ladder}/{number}", () if line else exits
+            )
         self._samples = samples | self._samples
         while len(self) in self._samples:
             self.traces.append(self._samples[len(self)].trace)
@@ -88,9 +101,14 @@ class Cell:
     rollout: Rollout
     prompt_keys: Sequence[str]
     """The prompt's, and then those of older wordings whose samples still serve."""
+    probing: Probing | None = None
     replies: Replies = field(init=False)
     scores: dict[int, float | Failure] = field(default_factory=dict)
     """Of the replies scored so far."""
+    extracted: dict[int, str | None] = field(default_factory=dict)
+    """The answers that have been read from them."""
+    probe_verdicts: dict[tuple[int, int], tuple[float | Failure, str | None]] = field(default_factory=dict)
+    """The score and the answer, by reply and `at`."""
     changed: str | None = None
     """Why replies stored under this cell's name are not used."""
 
@@ -101,6 +119,46 @@ class Cell:
     def traces(self) -> Sequence[str]:
         """The trace that each reply was cut from."""
         return self.replies.traces
+
+    def rollouts(self, engine: Engine) -> list[Rollout]:
+        """Its own, and its probes'."""
+        return [self.rollout, *(self.probing.rollouts(self.rollout, engine) if self.probing else [])]
+
+    def exits(self, number: int) -> list[Exit]:
+        """A reply's probes, without any that are stored but no longer asked for."""
+        places = {rung.budget for rung in self.probing.rungs} if self.probing else ()
+        return [each for each in self.replies.exits(number) if each.at in places] if places else []
+
+
+class Delivery(NamedTuple):
+    cell: Cell
+    ladder: str
+    traces: Sequence[Mapping[str | None, Trajectory]]
+    """Each one's replies by mode, among them the cell's own and its probes'."""
+
+    @classmethod
+    def each(cls, cells: Sequence[Cell], ladder: str, traces: Sequence[Sequence[Trajectory]]) -> list[Self]:
+        """Traces that serve every cell come first, so that the rungs' samples stay paired."""
+        by_mode = [{reply.mode: reply for reply in trace} for trace in traces]
+        by_mode.sort(key=lambda trace: sum(cell.mode.name not in trace for cell in cells))
+        return [cls(cell, ladder, [trace for trace in by_mode if cell.mode.name in trace]) for cell in cells]
+
+    def row(self, solver_key: str) -> dict[str, Any]:
+        """A trace and its probes share a line, so no kill can part them."""
+        cell = self.cell
+        row = {
+            "id": cell.problem.id,
+            "mode": cell.mode.name,
+            "solver": solver_key,
+            "prompt": cell.prompt_keys[0],
+            "first_sample": len(cell.replies),
+            "ladder": self.ladder,
+            "replies": [list(record(trace[cell.mode.name]).values()) for trace in self.traces],
+        }
+        if cell.probing:
+            row["probed"] = cell.probing.terms(cell.rollout)
+            row["probes"] = [cell.probing.exits(trace) for trace in self.traces]
+        return row
 
 
 class Journal:
@@ -134,9 +192,11 @@ class Journal:
                         cell.changed = "the model, the seed or a sampling setting"
                     elif row["prompt"] not in cell.prompt_keys:
                         cell.changed = "a prompt or a token cap"
+                    elif cell.probing and not cell.probing.is_met_by(row.get("probed", {}), cell.rollout):
+                        cell.changed = "probe_at or probe_tokens"
                     else:
                         cell.replies.take(row, line)
-                except (Damaged, KeyError, TypeError, ValueError):
+                except (Damaged, LookupError, TypeError, ValueError):
                     damaged.append(number)
         return damaged
 
@@ -150,19 +210,10 @@ class Journal:
                     "its samples are collected once more."
                 )
 
-    def add(self, results: Sequence[tuple[Cell, str, list[Trajectory]]]) -> None:
-        """Store each cell's new replies durably, with the name of their ladder, then hand them to it."""
-        rows = (
-            {
-                "id": cell.problem.id,
-                "mode": cell.mode.name,
-                "solver": self._solver_key,
-                "prompt": cell.prompt_keys[0],
-                "first_sample": len(cell.replies),
-                "ladder": ladder,
-                "replies": [list(record(reply).values()) for reply in replies],
-            }
-            for cell, ladder, replies in results
-        )
+    def add(self, deliveries: Sequence[Delivery]) -> None:
+        """Store each cell's new replies durably, then hand them to it."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        self._hand_over(self._own_file, append_jsonl(self._own_file, rows), [cell for cell, _, _ in results])
+        start = append_jsonl(self._own_file, (each.row(self._solver_key) for each in deliveries))
+        if lost := sum(e.cell.probing.lost(t) for e in deliveries if e.cell.probing for t in e.traces):
+            warn(f"the engine failed on {lost:,} probes. Their traces are kept without them.")
+        self._hand_over(self._own_file, start, [each.cell for each in deliveries])

@@ -1,11 +1,11 @@
 """How many samples collection takes, and which share of them this process takes."""
 
-from typing import Self
+from typing import Annotated, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from sys3.core.modes import ModeSettings
-from sys3.core.settings import FolderSettings, PriceSettings
+from sys3.core.settings import FolderSettings, OneOrMore, PriceSettings
 from sys3.engines.settings import EngineSettings
 from sys3.tasks.settings import TaskSettings
 
@@ -13,6 +13,10 @@ from sys3.tasks.settings import TaskSettings
 class CollectSettings(PriceSettings, EngineSettings, ModeSettings, FolderSettings, TaskSettings):
     k: PositiveInt = 4
     """Samples per problem and mode."""
+    probe_at: Annotated[list[PositiveInt], OneOrMore] = Field(default_factory=list, max_length=128)
+    """Also force an answer after each of these numbers of tokens, so that eval can score budgets and `stop`."""
+    probe_tokens: PositiveInt | None = None
+    """The cap on a probe's cue and answer. Defaults to what its mode leaves after the budget, or else 64."""
     collect_batch_size: PositiveInt | None = None
     """Problems per engine call, which is the most that a kill can lose. Defaults to 512 for vllm, 128
     for transformers and 16 for openai."""

@@ -2,17 +2,21 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from sys3.core.errors import UserError, suggest
 from sys3.core.progress import warn
-from sys3.core.types import Failure, Problem
+from sys3.core.types import Failure, Problem, Trajectory
 from sys3.data.outcomes.journal import Cell
 from sys3.data.outcomes.settings import CollectSettings
-from sys3.data.outcomes.writing import stored_verdicts, table_row, verdict_key
+from sys3.data.outcomes.writing import probe_key, stored_verdicts, table_row, verdict_key
 from sys3.rollout.scoring import outcome_of
 from sys3.tasks.agreement import majority, vote_of
+from sys3.tasks.grading.comparison import cleaned
+from sys3.tasks.grading.graders import extract_answer
+from sys3.tasks.grading.numbers import read_quantity
 from sys3.tasks.scorer import load_scorer
 
 SCORED_AT_ONCE = 1024
@@ -27,6 +31,20 @@ def _careful_mode(settings: CollectSettings) -> int:
     if named not in names:
         raise UserError(f"agreement_mode: there is no mode '{named}'.{suggest(named, names)}")
     return names.index(named)
+
+
+def _answer_in(reply: Trajectory, problem: Problem) -> str | None:
+    """Read with no gold answer to go by. Votes compare texts, so $1,000.00 is spelt 1000."""
+    if problem.task not in ("answer", "choice", "agreement"):
+        return None
+    task = "choice" if problem.task == "choice" else "answer"
+    found = extract_answer(
+        reply.completion, problem.lang, reply.finish_reason, question=problem.question, task=task
+    )
+    quantity = read_quantity(found := cleaned(found or ""), problem.lang)
+    if quantity and len(quantity.values) == 1 and min(quantity.values).denominator == 1:
+        return str(min(quantity.values))
+    return found or None
 
 
 class Verdicts:
@@ -71,18 +89,38 @@ class Verdicts:
     def _as_scored(self, cell: Cell, number: int) -> Problem:
         return self._references.get((cell.problem.id, cell.traces[number]), cell.problem)
 
+    def _answer(self, cell: Cell, reply: Trajectory) -> str | None:
+        return None if self._scorer.is_users(cell.problem) else _answer_in(reply, cell.problem)
+
     def score(self, cells: Iterable[tuple[Cell, int]]) -> None:
-        """Give each cell's first so many replies their scores."""
-        places = [
-            (c, n) for c, count in cells for n in range(min(count, len(c.replies))) if n not in c.scores
-        ]
+        """Give each cell's first so many replies, and their probes, their scores."""
+        wanted = [(cell, n) for cell, count in cells for n in range(min(count, len(cell.replies)))]
+        places = [(cell, n) for cell, n in wanted if n not in cell.scores]
         for start in range(0, len(places), SCORED_AT_ONCE):
             batch = places[start : start + SCORED_AT_ONCE]
-            scores = self._scorer([(self._as_scored(cell, n), cell.replies[n]) for cell, n in batch])
-            for (cell, number), score in zip(batch, scores, strict=True):
-                cell.scores[number] = score
+            replies = [(self._as_scored(cell, n), cell.replies[n]) for cell, n in batch]
+            for (cell, number), (_, reply), score in zip(batch, replies, self._scorer(replies), strict=True):
+                cell.scores[number], cell.extracted[number] = score, self._answer(cell, reply)
+        self._score_probes((c, n) for c, n in wanted if c.probing and not isinstance(c.scores[n], Failure))
 
-    def row(self, cell: Cell, number: int, score: float) -> dict[str, Any]:
+    def _score_probes(self, places: Iterable[tuple[Cell, int]]) -> None:
+        probes = (
+            (cell, n, probe.at, probe.reply(cell.replies[n]))
+            for cell, n in places
+            for probe in cell.exits(n)
+            if (n, probe.at) not in cell.probe_verdicts
+        )
+        while batch := list(islice(probes, SCORED_AT_ONCE)):
+            scores = self._scorer([(self._as_scored(cell, n), reply) for cell, n, _, reply in batch])
+            for (cell, number, at, reply), score in zip(batch, scores, strict=True):
+                cell.probe_verdicts[number, at] = score, self._answer(cell, reply)
+            if failed := [score for score in scores if isinstance(score, Failure)]:
+                warn(
+                    f"{len(failed):,} probes could not be scored, and are left out until you run the same "
+                    f"command again: {failed[0].reason}."
+                )
+
+    def _graded_row(self, cell: Cell, number: int, score: float) -> dict[str, Any]:
         problem, scored_as = cell.problem, self._as_scored(cell, number)
         if scored_as not in self._bases:
             self._bases[scored_as] = self._scorer.basis(scored_as)
@@ -92,7 +130,20 @@ class Verdicts:
             source=self._names_sources and problem.source,
             grader=self._settings.grader,
             scored_by=self._bases[scored_as],
+            extracted=cell.extracted.get(number),
         )
+
+    def row(self, cell: Cell, number: int, score: float) -> dict[str, Any]:
+        row = self._graded_row(cell, number, score)
+        if cell.probing:
+            row["probes"] = [
+                {"at": probe.at, "tokens": probe.tokens, "correct": correct, "answer": answer}
+                | {"characters": probe.characters, "text": probe.text}
+                for probe in cell.exits(number)
+                for correct, answer in [cell.probe_verdicts[number, probe.at]]
+                if not isinstance(correct, Failure)
+            ]
+        return row
 
     def keep(self, cells: Sequence[Cell], table: Path) -> None:
         """A table's verdicts stand until the user asks, so that a newer grader makes no finished run stale."""
@@ -100,5 +151,11 @@ class Verdicts:
         stored = stored_verdicts(table) if kept else {}
         for cell in kept if stored else ():
             for number in range(len(cell.replies)):
-                if (verdict := stored.get(verdict_key(self.row(cell, number, False)))) is not None:
-                    cell.scores.setdefault(number, verdict)
+                if (key := verdict_key(self._graded_row(cell, number, False))) not in stored:
+                    continue
+                if number not in cell.scores:
+                    cell.scores[number], answer = stored[key]
+                    cell.extracted[number] = answer or self._answer(cell, cell.replies[number])
+                for probe in cell.exits(number):
+                    if verdict := stored.get(probe_key(key, probe.characters, probe.text, probe.tokens)):
+                        cell.probe_verdicts[number, probe.at] = verdict

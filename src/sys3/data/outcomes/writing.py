@@ -50,8 +50,20 @@ def _stored_rows(path: Path) -> Iterator[Mapping[str, Any]]:
         yield from read_jsonl(path)
 
 
-def stored_verdicts(path: Path) -> dict[int, float]:
-    return {verdict_key(row): row["correct"] for row in _stored_rows(path) if "correct" in row}
+def probe_key(row_key: int, characters: int, text: str, tokens: int) -> int:
+    return hash((row_key, characters, text, tokens))
+
+
+def stored_verdicts(path: Path) -> dict[int, tuple[float, str | None]]:
+    """The score and the answer of each row and probe, by its key."""
+    verdicts = {}
+    for row in (row for row in _stored_rows(path) if "correct" in row):
+        verdicts[key := verdict_key(row)] = row["correct"], row.get("extracted")
+        with suppress(KeyError, TypeError):
+            for probe in row.get("probes", ()):
+                own = probe_key(key, probe["characters"], probe["text"], probe["tokens"])
+                verdicts[own] = probe["correct"], probe["answer"]
+    return verdicts
 
 
 def stored_counts(path: Path) -> Counter[tuple[Any, Any]]:
@@ -62,7 +74,7 @@ def stored_counts(path: Path) -> Counter[tuple[Any, Any]]:
 def update_table(path: Path, rows: Callable[[], Iterable[Mapping[str, Any]]]) -> None:
     """Replace the table whole or not at all. Columns that an older sys3 did not write are no reason to."""
     if all(
-        old and new and old.items() <= new.items() and ("scored_by" in old) == ("scored_by" in new)
+        old and new and old.items() <= new.items() and not (old.keys() ^ new.keys()) & {"scored_by", "probes"}
         for old, new in zip_longest(_stored_rows(path), rows())
     ):
         return
