@@ -52,6 +52,15 @@ def test_a_finished_run_opens_with_nothing_redone(released, capsys):
             assert new["policies"][name]["utility"] == pytest.approx(old["policies"][name]["utility"])
 
 
+def test_a_gateways_state_can_be_pruned(released, capsys):
+    main(["prune", "state", "--keep_days", "0"])
+    assert "Dropped 29 steps" in capsys.readouterr().out
+    main(["budget", "show", "--state_dir", "state"])
+    assert capsys.readouterr().out == (released / "balances.jsonl").read_text()
+    main(["replay", "state"])
+    assert "after step 29" in capsys.readouterr().out
+
+
 def test_a_gateways_state_replays_and_goes_on_with_the_same_balances(released, capsys):
     main(["budget", "show", "--state_dir", "state"])
     assert capsys.readouterr().out == (released / "balances.jsonl").read_text()

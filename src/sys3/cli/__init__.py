@@ -26,6 +26,7 @@ COMMANDS = {
     "serve": "the OpenAI-compatible gateway",
     "replay": "re-derive the decisions in a gateway's trace",
     "feedback": "print a gateway's labelled traffic as a problem file",
+    "prune": "drop the old steps of a gateway's trace",
     "budget": "grant and show token budgets",
 }
 _IN_STAGES = {name: name for name in ("demo", "run", "collect", "label", "sft", "grpo", "export")} | {

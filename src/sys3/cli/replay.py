@@ -10,7 +10,9 @@ from sys3.core.settings import Settings
 from sys3.data.files.printing import print_rows
 from sys3.pipeline.loader import load_settings
 from sys3.serving.replay import replay
-from sys3.serving.store import DEFAULT_STATE_DIR, FORMAT, Store, open_store
+from sys3.serving.store import DEFAULT_STATE_DIR, Store, open_store
+
+LINE_FORMAT = 1
 
 
 class ReplaySettings(Settings):
@@ -27,16 +29,16 @@ class ReplaySettings(Settings):
 
 def _show(store: Store, request: str) -> None:
     found = False
-    for entry in store.entries():
-        if request in ("all", entry.request):
-            found = True
-            try:
-                step = json.loads(entry.step)
-            except ValueError:
-                raise UserError(f"step {entry.number} of the trace is damaged.") from None
-            print_rows([{"format": FORMAT, **asdict(entry), "step": step}])
+    for entry in store.entries() if request == "all" else store.entries_of(request):
+        found = True
+        try:
+            step = json.loads(entry.step)
+        except ValueError:
+            raise UserError(f"step {entry.number} of the trace is damaged.") from None
+        print_rows([{"format": LINE_FORMAT, **asdict(entry), "step": step}])
     if not found and request != "all":
-        raise UserError(f"the trace has no request '{request}'. Give a completion id, or all.")
+        pruned = " It may have been pruned." if store.baseline()[0] else ""
+        raise UserError(f"the trace has no request '{request}'.{pruned} Give a completion id, or all.")
 
 
 def main(argv: Sequence[str]) -> None:
@@ -50,5 +52,7 @@ def main(argv: Sequence[str]) -> None:
         print(printable(f"Fault: {result.fault}."))
         raise SystemExit(1)
     print(f"All {result.steps} steps replay, and the ledger agrees with them.")
+    if result.pruned:
+        print(f"They start from the balances after step {result.pruned}, where the trace was pruned.")
     for reason, count in (*result.stops.most_common(), ("still open", result.open_requests)):
         print(f"{count:>9} {reason}")

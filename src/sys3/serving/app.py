@@ -161,6 +161,7 @@ class _Routes:
         return JSONResponse({"object": "list", "data": [model | {"sys3": sys3}]})
 
     async def health(self) -> Response:
+        await self._upkeep.check_ledger()
         if not await self._gateway.engine.healthy():
             return _error_response(ApiError(503, "upstream_error", "The model's server does not answer."))
         return JSONResponse({"status": "ok"})

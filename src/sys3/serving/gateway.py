@@ -16,6 +16,7 @@ from sys3.engines.base import LiveEngine
 from sys3.rollout.live import roll_out_live
 from sys3.rollout.machine import Cues, Rollout
 from sys3.serving.episode import Episode, Rules
+from sys3.serving.ledger import Refusals
 from sys3.serving.protocol import Answer, ApiError, Chat, engine_error
 from sys3.serving.replay import close_abandoned
 from sys3.serving.steps import Act, Reflect, StopReason
@@ -52,6 +53,11 @@ class _Relay:
         return not self._client.left
 
 
+def _exhausted(name: str) -> ApiError:
+    fix = f"Raise it with: sys3 budget grant {name} TOKENS"
+    return ApiError(429, "insufficient_quota", f"This key's token budget is exhausted. {fix}")
+
+
 class Gateway:
     def __init__(self, rules: Rules, store: Store, engine: LiveEngine, cues: Cues, store_text: bool) -> None:
         self.rules = rules
@@ -62,6 +68,7 @@ class Gateway:
         self._queues: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._settled: defaultdict[str, asyncio.Event] = defaultdict(asyncio.Event)
         self._alive: set[str] = set()
+        self._refusals = Refusals()
         self._has_abandoned = False
         with store.transaction():
             store.add_setup(rules.id, rules.setup)
@@ -88,9 +95,12 @@ class Gateway:
         sampling = self.rules.sampling | chat.sampling
         prompt = {"messages": chat.messages, "user": chat.user, **sampling} if self._store_text else None
         with self._store.transaction():
-            think = self.rules.think(self._store.account(name), chat.ask, random.random(), prompt)
+            account = self._store.account(name)
+            think = self.rules.think(account, chat.ask, random.random(), prompt)
+            episode = Episode(self.rules, think)
+            if self._refusals.is_repeat(account, episode.act(account)):
+                return _exhausted(name)
             self._store.append(name, id, think)
-        episode = Episode(self.rules, think)
         results: list[tuple[Trajectory, Failure | None]] = []
         while True:
             act = await self._act(name, id, episode, client)
@@ -190,8 +200,7 @@ class Gateway:
                 forced=call.observe.ending == Ending.FORCED,
             )
         if last.stop == StopReason.BUDGET:
-            fix = f"Raise it with: sys3 budget grant {name} TOKENS"
-            return ApiError(429, "insufficient_quota", f"This key's token budget is exhausted. {fix}")
+            return _exhausted(name)
         if results and (failure := results[-1][1]) and failure.cause != Cause.ABANDONED:
             return engine_error(failure)
         return ApiError(499, "disconnected", "The client left.")

@@ -31,6 +31,7 @@ from sys3.serving.estimates import ESTIMATES_FILE, Estimates
 from sys3.serving.gateway import Gateway
 from sys3.serving.keys import KEYS_VARIABLE, UPSTREAM_KEY_VARIABLE, Keys, secret
 from sys3.serving.protocol import engine_error
+from sys3.serving.pruning import bring_up_to_date, retention
 from sys3.serving.replay import close_abandoned
 from sys3.serving.settings import ServeSettings
 from sys3.serving.steps import Setup
@@ -138,9 +139,10 @@ def serve(settings: ServeSettings) -> None:
             warn(f"{KEYS_VARIABLE} is not set: anyone who can reach {host} is served, with no budget.")
         stack.enter_context(locked(settings.state_dir, "gateway"))
         store = stack.enter_context(open_store(settings.state_dir, create=True))
-        store.upgrade()
+        bring_up_to_date(store)
         if closed := close_abandoned(store):
             note(f"Closed {closed} requests that the last run left open.")
+        stack.enter_context(retention(settings.state_dir, settings.keep_days))
         for name in keys.names:
             if not store.account(name).budget:
                 warn(f"the key '{name}' has no budget. Run: sys3 budget grant {name} TOKENS")

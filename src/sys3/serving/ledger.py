@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from sys3.serving.forecast import Forecast
-from sys3.serving.steps import Act, Grant, Observe, Reflect, Step, Target, Think
+from sys3.serving.steps import Act, Grant, Observe, Reflect, Step, StopReason, Target, Think
 
 ANONYMOUS = "(anonymous)"
 """The one account of a gateway that has no keys. It has no hard budget."""
@@ -80,6 +80,20 @@ def apply(account: Account, step: Step) -> Account:
             forecast = account.forecast.closed(step.trained_price, step.tokens)
             return replace(account, allowance=allowance, forecast=forecast)
     return account
+
+
+class Refusals:
+    """The trace gets a key's first refusal after each grant. The rest would let it fill the disk for free."""
+
+    def __init__(self) -> None:
+        self._granted_then: dict[str, int] = {}
+
+    def is_repeat(self, account: Account, first_act: Act | None) -> bool:
+        if first_act is None or first_act.refused != StopReason.BUDGET:
+            return False
+        repeat = self._granted_then.get(account.name) == account.granted
+        self._granted_then[account.name] = account.granted
+        return repeat
 
 
 def price_for(account: Account, prices: Sequence[float], draw: float) -> float:

@@ -21,6 +21,8 @@ class Replay:
     open_requests: int
     fault: str | None
     """The first illegal or differing step, described."""
+    pruned: int = 0
+    """The number of the last step that was pruned."""
 
 
 def _rules(store: Store, id: str) -> Rules:
@@ -55,13 +57,34 @@ def _check_same(stored: dict[str, object], derived: dict[str, object]) -> None:
             raise IllegalStep(f"it has {key} = {stored[key]}, but replay derives {value}")
 
 
+def applied(account: Account, step: Step, entry: StoredStep) -> Account:
+    """The account after `step`, which must be what `entry` says that it was."""
+    after, ledgers = apply(account, step), ("budget", "reserved", "allowance")
+    _check_same({k: getattr(entry, k) for k in ledgers}, {k: getattr(after, k) for k in ledgers})
+    return after
+
+
 class _Replayer:
     def __init__(self, store: Store) -> None:
         self.store = store
         self.rules: dict[str, Rules] = {}
-        self.accounts: dict[str, Account] = {}
+        self.pruned, self.accounts = store.baseline()
         self.episodes: dict[tuple[str, str | None], Episode] = {}
         self.stops: Counter[str] = Counter()
+
+    def _rules_of(self, think: Think) -> Rules:
+        if think.setup not in self.rules:
+            self.rules[think.setup] = _rules(self.store, think.setup)
+        return self.rules[think.setup]
+
+    def resume(self, entry: StoredStep) -> None:
+        """Take up a request that was open where the trace was pruned. The accounts already hold this step."""
+        step, key = STEP.validate_json(entry.step), (entry.account, entry.request)
+        if isinstance(step, Think):
+            self.episodes[key] = Episode(self._rules_of(step), step)
+        else:
+            self.episodes[key].check_order(step)
+            self.episodes[key].record(step)
 
     def follow(self, entry: StoredStep) -> None:
         step = STEP.validate_json(entry.step)
@@ -70,7 +93,7 @@ class _Replayer:
         if isinstance(step, Think):
             if key in self.episodes:
                 raise IllegalStep("its request has already begun")
-            rules = self.rules[step.setup] = self.rules.get(step.setup) or _rules(self.store, step.setup)
+            rules = self._rules_of(step)
             _check_same(dict(step), dict(rules.think(account, step.ask, step.draw, step.prompt)))
             self.episodes[key] = Episode(rules, step)
         elif not isinstance(step, Grant | Target):
@@ -81,9 +104,7 @@ class _Replayer:
             if isinstance(step, Reflect) and step.stop:
                 del self.episodes[key]
                 self.stops[step.stop.value] += 1
-        after = self.accounts[entry.account] = apply(account, step)
-        ledgers = ("budget", "reserved", "allowance")
-        _check_same({k: getattr(entry, k) for k in ledgers}, {k: getattr(after, k) for k in ledgers})
+        self.accounts[entry.account] = applied(account, step, entry)
 
     def ledger_fault(self) -> str | None:
         for name in sorted({account.name for account in self.store.accounts()} | self.accounts.keys()):
@@ -94,12 +115,16 @@ class _Replayer:
 
 
 def replay(store: Store) -> Replay:
-    replayer, steps, fault = _Replayer(store), 0, None
     with store.transaction(write=False):
-        for steps, entry in enumerate(store.entries(), 1):
+        replayer, steps, fault = _Replayer(store), 0, None
+        for entry in store.entries():
             try:
-                if entry.number != steps:
-                    raise IllegalStep(f"step {steps} is missing before it")
+                if entry.number <= replayer.pruned:
+                    replayer.resume(entry)
+                    continue
+                steps += 1
+                if entry.number != replayer.pruned + steps:
+                    raise IllegalStep(f"step {replayer.pruned + steps} is missing before it")
                 replayer.follow(entry)
             except IllegalStep as error:
                 fault = str(error)
@@ -109,7 +134,7 @@ def replay(store: Store) -> Replay:
                 fault = f"step {entry.number} ({entry.request or entry.account}): {fault}"
                 break
         fault = fault or replayer.ledger_fault()
-    return Replay(steps, replayer.stops, len(replayer.episodes), fault)
+    return Replay(steps, replayer.stops, len(replayer.episodes), fault, replayer.pruned)
 
 
 def close_abandoned(store: Store, alive: Container[str] = ()) -> int:

@@ -37,6 +37,8 @@ class ServeSettings(Settings):
     """After each reply, weigh answering against more samples. A request can choose otherwise."""
     store_text: bool = True
     """Keep prompts and replies in the trace."""
+    keep_days: PositiveFloat | None = None
+    """Prune steps older than this, at the start and every hour. Feedback is kept."""
     max_request_bytes: PositiveInt = 1 << 20
     """A larger request is refused."""
     upstream_timeout: PositiveFloat = 600

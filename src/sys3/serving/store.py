@@ -2,7 +2,7 @@
 
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -18,6 +18,7 @@ from sys3.serving.steps import STEP, Reflect, Setup, Step, Think
 DEFAULT_STATE_DIR = Path("sys3-state")
 DATABASE = "gateway.sqlite"
 FORMAT = 2
+_WAIT_SECONDS = 10
 _LARGEST_IDLE_WAL = 8 << 20
 
 _TABLES_OF_FORMAT_1 = """
@@ -42,6 +43,9 @@ CREATE TABLE IF NOT EXISTS {schema}.probe (id INTEGER PRIMARY KEY, filler BLOB N
 """
 _INDEX = "CREATE INDEX IF NOT EXISTS steps_by_request ON steps (request);"
 _SCHEMA = _TABLES_OF_FORMAT_1 + _TABLES_OF_FORMAT_2.format(schema="main") + f"PRAGMA user_version = {FORMAT};"
+_NEXT_NUMBER = (
+    "1 + max(coalesce((SELECT max(number) FROM steps), 0), coalesce((SELECT max(number) FROM baseline), 0))"
+)
 _OF_REPLY = "(request = :id OR request > :id || '-' AND request < :id || '.')"
 """A reply with several choices is several requests: its id, a dash and the choice's index."""
 _ACCOUNT_COLUMNS = ", ".join(field.name for field in fields(Account))
@@ -110,6 +114,7 @@ class Feedback:
 
 
 _FEEDBACK = TypeAdapter(Feedback)
+_ACCOUNTS = TypeAdapter(dict[str, Account])
 
 
 class Store:
@@ -141,7 +146,7 @@ class Store:
         if after is not before:
             self._db.execute(_PUT_ACCOUNT, _row(after))
         number = self._db.execute(
-            "INSERT INTO steps VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)",
+            f"INSERT INTO steps VALUES ({_NEXT_NUMBER}, ?, ?, ?, ?, ?, ?, ?)",
             (
                 time.time(),
                 name,
@@ -155,11 +160,38 @@ class Store:
         if isinstance(step, Think):
             self._db.execute("INSERT INTO open_requests VALUES (?, ?)", (request, number))
         elif isinstance(step, Reflect) and step.stop:
+            if not step.tokens:
+                # Or a client could fill the disk for free, with prompts that are refused.
+                self._db.execute(
+                    "UPDATE steps SET step = json_replace(step, '$.prompt', NULL)"
+                    " WHERE number = (SELECT first_step FROM open_requests WHERE request = ?)",
+                    (request,),
+                )
             self._db.execute("DELETE FROM open_requests WHERE request = ?", (request,))
         return after
 
-    def entries(self) -> Iterator[StoredStep]:
-        return (StoredStep(*row) for row in self._db.execute("SELECT * FROM steps ORDER BY number"))
+    def entries(self, after: int = 0) -> Iterator[StoredStep]:
+        rows = self._db.execute("SELECT * FROM steps WHERE number > ? ORDER BY number", (after,))
+        return (StoredStep(*row) for row in rows)
+
+    def baseline(self) -> tuple[int, dict[str, Account]]:
+        """The last step that was pruned, and the accounts after it.
+
+        Of the steps up to there, those of the requests that were still open remain.
+        """
+        row = self._db.execute("SELECT number, accounts FROM baseline").fetchone()
+        try:
+            return (row[0], _ACCOUNTS.validate_json(row[1])) if row else (0, {})
+        except ValidationError:
+            raise UserError("the balances that the last pruning left are damaged.") from None
+
+    def drop_steps(self, numbers: Iterable[int], up_to: int, accounts: dict[str, Account]) -> None:
+        with self.transaction():
+            self._db.executemany("DELETE FROM steps WHERE number = ?", ((number,) for number in numbers))
+            self._db.execute("DELETE FROM baseline")
+            self._db.execute(
+                "INSERT INTO baseline VALUES (?, ?)", (up_to, _ACCOUNTS.dump_json(accounts).decode())
+            )
 
     def entries_of(self, id: str) -> list[StoredStep]:
         """The steps of one reply, over all its choices."""
@@ -206,16 +238,50 @@ class Store:
             "SELECT mode, price, count(counted), total(counted) FROM feedback GROUP BY mode, price"
         ).fetchall()
 
+    def drop_feedback(self, before: float, at_most: int) -> int:
+        return self._db.execute(
+            "DELETE FROM feedback WHERE rowid IN (SELECT rowid FROM feedback WHERE time < ? LIMIT ?)",
+            (before, at_most),
+        ).rowcount
+
+    def count_feedback(self) -> int:
+        return self._db.execute("SELECT count(*) FROM feedback").fetchone()[0]
+
+    def probe(self) -> None:
+        """Write as much as a request does. A smaller write may fit where a request's no longer does."""
+        self._db.execute("REPLACE INTO probe VALUES (1, randomblob(16384))")
+
+    @property
+    def can_shrink(self) -> bool:
+        return self._db.execute("PRAGMA auto_vacuum").fetchone() == (2,)
+
+    def shrink(self, pages: int) -> bool:
+        """Give up to so many unused pages back to the disk. Returns whether more are left."""
+        self._db.executescript(f"PRAGMA incremental_vacuum({pages})")
+        return self.can_shrink and self._db.execute("PRAGMA freelist_count").fetchone() != (0,)
+
+    def empty_log(self) -> None:
+        """Writers are held up while this waits for readers, so it soon gives up."""
+        self._db.executescript(
+            "PRAGMA wal_checkpoint(PASSIVE); PRAGMA busy_timeout = 50; PRAGMA wal_checkpoint(TRUNCATE);"
+            f"PRAGMA busy_timeout = {1000 * _WAIT_SECONDS}"
+        )
+
+    def rebuild(self) -> None:
+        """Give a file of format 1 its index, and let it shrink. That copies it, and holds up every writer."""
+        self._db.executescript(f"{_INDEX} PRAGMA auto_vacuum = INCREMENTAL; VACUUM;")
+        self.empty_log()
+
     def upgrade(self) -> None:
         """Only for the holder of the gateway's lock: an older gateway must not go on in a newer file."""
         temporary = "".join(
             f"DROP TABLE IF EXISTS temp.{name};" for name in ("feedback", "baseline", "probe")
         )
-        self._db.executescript(f"BEGIN IMMEDIATE; {temporary} {_SCHEMA} {_INDEX} COMMIT;")
+        self._db.executescript(f"BEGIN IMMEDIATE; {temporary} {_SCHEMA} COMMIT;")
 
 
 @contextmanager
-def open_store(state_dir: Path, create: bool = False) -> Iterator[Store]:
+def open_store(state_dir: Path, create: bool = False, wait_seconds: float = _WAIT_SECONDS) -> Iterator[Store]:
     path = state_dir / DATABASE
     if path.is_file() and not path.stat().st_size:
         # SQLite would take it for a new ledger, in which nobody has spent anything.
@@ -227,7 +293,7 @@ def open_store(state_dir: Path, create: bool = False) -> Iterator[Store]:
     elif not path.is_file():
         raise UserError(f"{state_dir} holds no ledger. Give the gateway's folder as --state_dir.")
     try:
-        with closing(sqlite3.connect(path, isolation_level=None, timeout=10)) as db:
+        with closing(sqlite3.connect(path, isolation_level=None, timeout=wait_seconds)) as db:
             (version,) = db.execute("PRAGMA user_version").fetchone()
             if version > FORMAT:
                 raise UserError(
@@ -241,6 +307,7 @@ def open_store(state_dir: Path, create: bool = False) -> Iterator[Store]:
                 # Empty stand-ins, so that reading a file does not change it.
                 db.executescript(_TABLES_OF_FORMAT_2.format(schema="temp"))
             db.execute(f"PRAGMA journal_size_limit = {_LARGEST_IDLE_WAL}")
+            db.execute("PRAGMA secure_delete = FAST")  # or pruned text would stay in half-empty pages
             # A commit survives any kill of the process, without waiting for the disk.
             db.execute("PRAGMA synchronous = NORMAL")
             yield Store(db)

@@ -12,6 +12,7 @@ from sys3.serving.protocol import ApiError
 from sys3.serving.settings import ServeSettings
 from sys3.serving.store import open_store
 
+PROBE_SECONDS = 2
 _log = logging.getLogger(__name__)
 
 
@@ -26,9 +27,23 @@ class Upkeep:
         self._metrics = metrics
         # One at a time, since each feedback builds on the one before.
         self._in_turn = ThreadPoolExecutor(1)
+        self._probing: asyncio.Task[None] | None = None
         with open_store(settings.state_dir) as store:
             for totals in store.score_totals():
                 metrics.add_scores(*totals)
+
+    async def check_ledger(self) -> None:
+        """Raises unless the ledger can be written. Callers share a probe, since they need no key."""
+        if self._probing is None or self._probing.done():
+            self._probing = asyncio.create_task(asyncio.to_thread(self._probe))
+        await asyncio.shield(self._probing)
+
+    def _probe(self) -> None:
+        try:
+            with open_store(self._settings.state_dir, wait_seconds=PROBE_SECONDS) as store:
+                store.probe()
+        except UserError as error:
+            raise _unavailable(error) from None
 
     async def feedback(self, name: str, raw: bytes) -> dict[str, Any]:
         return await asyncio.wrap_future(self._in_turn.submit(self._feedback, name, raw))
