@@ -15,12 +15,14 @@ from pathlib import Path
 
 from sys3.core.errors import UserError, exit_on_user_error
 from sys3.core.progress import note, warn
+from sys3.core.regulator import trained_folder
 from sys3.core.run_folder import RunFolder
 from sys3.core.storage import read_json_or_nothing
-from sys3.core.types import Problem
+from sys3.core.types import CheckpointOutcomes, Problem
 from sys3.data.labels.examples import labelled_regulator
 from sys3.data.outcomes.locks import collection_lock
 from sys3.data.outcomes.spool import spooled_outcomes, without_completions
+from sys3.data.problems.seen import run_of, seen_before
 from sys3.eval.checkpoints import checkpoint_outcomes, scored_problems, store_shard
 from sys3.eval.comparison import write_per_problem
 from sys3.eval.evaluation import evaluate
@@ -29,6 +31,7 @@ from sys3.eval.terminal import print_report
 from sys3.pipeline.candidates import Candidate, enclosing_run, find_candidates, is_url, stage_results
 from sys3.pipeline.evaluation import EvalSettings
 from sys3.pipeline.loader import build_recipe, read_arguments, read_config
+from sys3.pipeline.previous import add_comparison, previous_model, round_notes, unseen_by
 from sys3.training.export import scored_as, write_card
 
 
@@ -54,6 +57,8 @@ def subject(settings: EvalSettings, run: RunFolder | None) -> tuple[str, str]:
 
     def named(source: object) -> str:
         path = Path(str(source))
+        if trained_folder(str(source)) and (home := run_of(path)):
+            return str(path.resolve().relative_to(home.path.parent))
         return path.name if path.is_absolute() or path.exists() else str(source)
 
     model = named(settings.model_name_or_path) if run and settings.model_name_or_path else ""
@@ -84,7 +89,20 @@ def generate_shard(
     for each in candidates:
         engine = partial(each.open, settings)
         store_shard(each.name, problems, each.regulator, settings, engine, store_of(each, settings), shard)
-    note("When every shard has ended, run sys3 eval without num_shards to write the report.")
+
+
+def scored(
+    candidate: Candidate, settings: EvalSettings, problems: Sequence[Problem]
+) -> list[CheckpointOutcomes]:
+    return checkpoint_outcomes(
+        candidate.name,
+        problems,
+        candidate.regulator,
+        settings,
+        partial(candidate.open, settings),
+        store=store_of(candidate, settings) if candidate.identity else None,
+        stock=is_url(candidate.location),
+    )
 
 
 def main(argv: Sequence[str]) -> None:
@@ -109,33 +127,37 @@ def main(argv: Sequence[str]) -> None:
         )
 
     with collection_lock(output, settings.shard_index, settings.num_shards):
-        problems = scored_problems(outcomes, run) if candidates else []
+        problems = unseen_by(candidates, scored_problems(outcomes, run)) if candidates else []
+        previous = previous_model(settings, run) if run and candidates and not settings.model else None
         if settings.num_shards > 1:
             generate_shard(settings, candidates, problems)
+            if previous:
+                generate_shard(previous.settings, [previous.candidate], problems)
+            note("When every shard has ended, run sys3 eval without num_shards to write the report.")
             return
         keys = {candidate.name: scored_as(candidate.identity, settings) for candidate in candidates}
-        checkpoints = [
-            scored
-            for candidate in candidates
-            for scored in checkpoint_outcomes(
-                candidate.name,
-                problems,
-                candidate.regulator,
-                settings,
-                partial(candidate.open, settings),
-                store=store_of(candidate, settings) if candidate.identity else None,
-                stock=is_url(candidate.location),
-            )
-        ]
+        checkpoints = [each for candidate in candidates for each in scored(candidate, settings, problems)]
         if run and run.metrics.exists() and run.is_cut(run.metrics):
             warn(f"{run.metrics} is cut short, so the report lacks some of training's validation figures.")
         progress = [row for row in run.logged() if row["split"] == "validation"] if run else []
-        report = evaluate(outcomes, settings, checkpoints, progress, gpu_hours=gpu_hours(settings, run))
+        is_later_round = run and not settings.outcomes and seen_before(run).rounds
+        report = evaluate(
+            outcomes,
+            settings,
+            checkpoints,
+            progress,
+            gpu_hours=gpu_hours(settings, run),
+            table_of="previous" if is_later_round else "base",
+        )
         report["scored_as"] = keys
         report["model"], report["data"] = subject(settings, run)
         report["notes"] += [note for candidate in candidates for note in candidate.notes]
+        report["notes"] += round_notes(settings, run) if run and is_later_round else []
+        before = scored(*previous, problems) if previous else []
+        write_per_problem(output, [*before, *checkpoints], problems)
+        if run and previous:
+            add_comparison(report, previous, run, output)
         write_report(report, output)
-        write_per_problem(output, checkpoints)
         if run and run.path == output and run.export.exists():
             write_card(run.export, output / "report.json")
     print_report(report)

@@ -2,6 +2,7 @@
 
 import math
 from pathlib import Path
+from typing import Any
 
 from sys3.core.errors import UserError
 from sys3.core.integrity import require_intact
@@ -10,6 +11,21 @@ from sys3.core.settings import validate
 from sys3.core.storage import read_json, write_json
 
 MANIFEST = "sys3.json"
+
+
+def trained_folder(name: str | None) -> Path | None:
+    """The folder that a model's name stands for, if sys3 trained that model."""
+    folder = Path(name or "").expanduser()
+    return folder if name and (folder / MANIFEST).is_file() else None
+
+
+def require_no_mode_tokens(tokenizer: Any) -> None:
+    """Of a model with no manifest, which is about to be taken for an untrained one."""
+    if any(token.startswith("<mode:") for token in tokenizer.get_added_vocab()):
+        raise UserError(
+            f"model_name_or_path already has mode tokens, but is no folder with a {MANIFEST}. To train an export "
+            "again, give its whole folder; `hf download NAME --local-dir FOLDER` fetches one from the Hub."
+        )
 
 
 class Regulator(ModeSettings, Sampling):
@@ -25,6 +41,12 @@ class Regulator(ModeSettings, Sampling):
             raise UserError(f"{folder} has no {MANIFEST}, so it is not a model that sys3 trained.")
         require_intact(folder)
         return validate(cls, read_json(folder / MANIFEST))
+
+    @classmethod
+    def of(cls, name: str | None) -> "Regulator | None":
+        """None for a model that sys3 has not trained."""
+        folder = trained_folder(name)
+        return cls.load(folder) if folder else None
 
     def save(self, folder: Path) -> None:
         write_json(folder / MANIFEST, self.model_dump(mode="json"))

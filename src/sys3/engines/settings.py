@@ -59,7 +59,8 @@ class HttpSettings(Settings):
 
 class EngineSettings(HttpSettings, Sampling):
     model_name_or_path: str | None = None
-    """The base model: a Hub name or a folder. For the openai engine, the name it is served under."""
+    """The base model: a Hub name or a folder, or an export to train again. For the openai engine, the name
+    it is served under."""
     engine: Literal["transformers", "vllm", "openai"] = "transformers"
     """What generates replies in collection and evaluation."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"

@@ -34,6 +34,7 @@ from sys3.eval.report import (
     Report,
     Score,
     SourceSummary,
+    TableOf,
 )
 from sys3.eval.scores import Play
 from sys3.eval.settings import HarnessSettings
@@ -46,13 +47,14 @@ from sys3.eval.yardsticks import Oracle
 
 NO_MODE_WORTH_A_NOTE = 0.01
 MAX_PRICE = 1e6
-BASE_MODELS, ITS_OWN = "the base model's", "its own"
+ITS_OWN = "its own"
 
 
 @dataclass
 class _AtPrice:
     """One price's scores, and the evidence for the verdicts."""
 
+    table_of: TableOf
     scored: dict[str, Score] = field(default_factory=dict)
     claims: list[Claim] = field(default_factory=list)
     checkpoints: dict[str, trained.CheckpointPlay] = field(default_factory=dict)
@@ -73,7 +75,9 @@ class _AtPrice:
         if replies.routing:
             # Modes that decayed are easy to beat, so it must beat the base model's too.
             routes = Claim.of(name, replies.routing, ITS_OWN)
-            self.claims.append(routes.and_also(Claim.of(name, replies.end_to_end, BASE_MODELS)))
+            self.claims.append(
+                routes.and_also(Claim.of(name, replies.end_to_end, f"the {self.table_of} model's"))
+            )
             self.mistakes[name] = costliest_mistakes(name, replies.routing)
 
     def featured(self, among: Container[str]) -> str | None:
@@ -90,19 +94,22 @@ def evaluate(
     policies: Sequence[Policy] = (),
     problems: Sequence[Problem] = (),
     gpu_hours: float | None = None,
+    table_of: TableOf = "base",
 ) -> Report:
     """Score the fixed modes, the named policies, further `policies` and `checkpoints` on held-out problems.
 
     `outcomes` is the base model's table. List `checkpoints` in training order: the verdict on training is
     about the last. `progress` holds validation figures from training, on which its price is chosen. `problems`
     lend the columns of their source rows to policies, where the table does not repeat them. `gpu_hours` is
-    what training took.
+    what training took. `table_of` is what the report calls the table's model.
     """
     entrants = [*build_policies(settings.policies, settings.seed), *policies]
     splits = split_outcomes(outcomes, problems)
     grid, headline = price_grid(outcomes, settings)
     prices = sorted({*grid, headline, *(price for checkpoint in checkpoints for price in checkpoint.free)})
-    return evaluate_splits(splits, settings, prices, headline, entrants, checkpoints, progress, gpu_hours)
+    return evaluate_splits(
+        splits, settings, prices, headline, entrants, checkpoints, progress, gpu_hours, table_of
+    )
 
 
 def evaluate_splits(
@@ -114,6 +121,7 @@ def evaluate_splits(
     checkpoints: Sequence[CheckpointOutcomes] = (),
     progress: Sequence[Mapping[str, Any]] = (),
     gpu_hours: float | None = None,
+    table_of: TableOf = "base",
 ) -> Report:
     notes = list(splits.notes)
     test = with_budgets(splits.test, notes)
@@ -124,7 +132,7 @@ def evaluate_splits(
             raise UserError(f"a price must be from 0 to {MAX_PRICE:g}; got {price:g}.")
     orders = stream_orders(len(test), settings)
     sources, measure = rows_by_source(test.tasks, notes), measure_of(test.tasks)
-    results = {price: _AtPrice() for price in prices}
+    results = {price: _AtPrice(table_of) for price in prices}
 
     replies = {
         checkpoint.name: {
@@ -204,6 +212,7 @@ def evaluate_splits(
         mistakes=top.mistakes.get(top.featured(top.mistakes) or "", []),
         settings=settings.model_dump(mode="json", include=set(HarnessSettings.model_fields)),
         measure=measure,
+        table_of=table_of,
         operating_point=point,
         recommendation=recommendation,
         levers=levers(
@@ -218,10 +227,10 @@ def _training_verdict(
 ) -> Conclusion:
     name = max(reversed(top.checkpoints), key=lambda name: not name.endswith(STOCK))
     last, scored = top.checkpoints[name], top.scored[name]
-    notes += trained.serving_notes(top.checkpoints) + verdicts.decay_note(name, scored, modes)
+    notes += trained.serving_notes(top.checkpoints) + verdicts.decay_note(name, scored, modes, top.table_of)
     if (modeless := scored["mode_share"].get(NO_MODE, 0)) >= NO_MODE_WORTH_A_NOTE:
         notes.append(f"{modeless:.0%} of the replies of {name} chose no mode, and count as wrong.")
-    end_to_end = Claim.of(name, last.end_to_end, BASE_MODELS)
+    end_to_end = Claim.of(name, last.end_to_end, f"the {top.table_of} model's")
     routing = Claim.of(name, last.routing, ITS_OWN) if last.routing else None
     return verdicts.training_verdict(end_to_end, routing, scored, modes, price, min_gain)
 

@@ -1,6 +1,7 @@
 """How the terminal and the page write the report's figures."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from sys3.eval.report import (
     Bracket,
@@ -13,6 +14,7 @@ from sys3.eval.report import (
     Score,
     headline,
     measure,
+    table_of,
 )
 
 
@@ -51,6 +53,21 @@ def change_text(change: Interval) -> str:
     return _minus(f"{mean:+z.1f} points ({low:+z.1f} to {high:+z.1f})")
 
 
+def gain_word(gain: Gain | None) -> str:
+    if gain is None:
+        return "at another price"
+    return "better" if gain["low"] > 0 else "worse" if gain["high"] < 0 else "no clear change"
+
+
+def source_sentence(source: str, paired: Mapping[str, Any]) -> str:
+    """Of the last model against the previous one."""
+    gain = f", utility {gain_text(paired['gain'])}" if paired["gain"] else ""
+    return (
+        f"Against the previous model, on {source}: {gain_word(paired['gain'])}{gain}; "
+        f"{saving_text(paired['tokens_saved'])}, score {change_text(paired['accuracy_change'])}."
+    )
+
+
 def bracket_text(bracket: Bracket) -> str:
     low, high = bracket["low"], bracket["high"]
     if low is None:
@@ -83,7 +100,7 @@ def ending_rows(report: Report) -> list[list[str]]:
     def of_modes(modes: Mapping[str, ModeSummary]) -> dict[str, Endings | None]:
         return {name: mode.get("endings") for name, mode in modes.items()}
 
-    groups: dict[str, Mapping[str, Endings | None]] = {"base": of_modes(report["modes"])}
+    groups: dict[str, Mapping[str, Endings | None]] = {table_of(report): of_modes(report["modes"])}
     for name, score in headline(report)["policies"].items():
         groups[f"{name}, own choice"] = score.get("endings", {})
         if "routing" in score:
@@ -102,7 +119,7 @@ def solved_text(report: Report) -> str:
         for name, mode in report["modes"].items()
     )
     what = {"accuracy": "solved", "agreement": "in agreement", "score": "solved or in agreement"}
-    return f"The base model's samples {what[measure(report)]}: {', '.join(counts)}."
+    return f"The {table_of(report)} model's samples {what[measure(report)]}: {', '.join(counts)}."
 
 
 def source_tables(report: Report) -> dict[str, tuple[list[str], list[list[str]]]]:

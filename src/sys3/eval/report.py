@@ -7,6 +7,8 @@ Advice = Literal["ship_export", "ship_router", "ship_rule", "set_budget", "chang
 Measure = Literal["accuracy", "agreement", "score"]
 """What the keys named `accuracy` hold. A score is a mean over problems of both other kinds."""
 
+TableOf = Literal["base", "previous"]
+"""Which model the outcome table is of: an untrained one, or the export of the round before."""
 STOCK = ":stock"
 """Ends the name of a checkpoint as stock vLLM serves it, with no answer forced at a budget."""
 
@@ -227,6 +229,13 @@ class Report(TypedDict):
     sources: NotRequired[dict[str, SourceSummary]]
     scored_as: NotRequired[dict[str, str]]
     """Per checkpoint, a fingerprint of its weights and sampling."""
+    table_of: NotRequired[TableOf]
+    previous: NotRequired[dict[str, Any]]
+    """The trained model that the run started from: its `identity`, and the last model against it by source."""
+
+
+def table_of(report: Report) -> TableOf:
+    return report.get("table_of", "base")
 
 
 def measure(report: Report) -> Measure:

@@ -1,6 +1,6 @@
 """The top of the page and of the terminal's report: tables for a reader who has to decide."""
 
-from sys3.eval.formatting import change_text, percent, saving_text
+from sys3.eval.formatting import change_text, percent, saving_text, source_sentence
 from sys3.eval.report import Report, Usage, measure
 
 Grid = tuple[list[str], list[list[str]]]
@@ -35,7 +35,7 @@ def usage_grid(report: Report) -> Grid:
 
 
 def remarks(report: Report) -> list[str]:
-    """What training cost, and how each source fares."""
+    """What training cost, and how each source fares against the previous model and the baseline."""
     advice, lines = report["recommendation"], []
     if advice["training_usd"] is not None:
         requests = advice["break_even_requests"]
@@ -45,6 +45,7 @@ def remarks(report: Report) -> list[str]:
             else f", and has paid for itself after about {float(f'{requests:.2g}'):,.0f} requests"
         )
         lines.append(f"Training cost {_dollars(advice['training_usd'])}{repaid}.")
+    lines += [source_sentence(*each) for each in report.get("previous", {}).get("sources", {}).items()]
     return lines + [
         f"On {source}: {saving_text(part['tokens_saved'])}, "
         f"{report['sources'][source]['measure']} {change_text(part['accuracy_change'])}."

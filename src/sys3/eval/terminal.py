@@ -21,7 +21,7 @@ from sys3.eval.formatting import (
     solved_text,
     source_tables,
 )
-from sys3.eval.report import PriceReport, Report, headline, measure
+from sys3.eval.report import PriceReport, Report, headline, measure, table_of
 
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
@@ -96,7 +96,10 @@ def _print_checkpoints(report: Report) -> None:
             ),
         )
         say()
-        models = [("base", report["modes"]), *((name, s["routing"]["modes"]) for name, s in routed.items())]
+        models = [
+            (table_of(report), report["modes"]),
+            *((name, s["routing"]["modes"]) for name, s in routed.items()),
+        ]
         say(f"Each mode forced: {measure(report)} / tokens, a checkpoint's mode token included")
         print_table(
             ["model", *report["modes"]],

@@ -134,7 +134,7 @@ def other_price_note(claims: Mapping[float, Sequence[Claim]]) -> list[str]:
     ]
 
 
-def decay_note(name: str, scored: Score, base: Mapping[str, ModeSummary]) -> list[str]:
+def decay_note(name: str, scored: Score, base: Mapping[str, ModeSummary], table_of: str) -> list[str]:
     forced = scored["routing"]["modes"] if "routing" in scored else {}
     fallen = [
         f"{mode} from {base[mode]['accuracy']:.1%} to {after['accuracy']:.1%}"
@@ -144,7 +144,7 @@ def decay_note(name: str, scored: Score, base: Mapping[str, ModeSummary]) -> lis
     if not fallen:
         return []
     return [
-        f"When forced, {name} scores lower than the base model ({', '.join(fallen)}). A mode decays on "
+        f"When forced, {name} scores lower than the {table_of} model ({', '.join(fallen)}). A mode decays on "
         "problems it is not chosen for, which inflates the routing gain; the end-to-end gain is what you get."
     ]
 

@@ -12,6 +12,7 @@ from sys3.core.progress import note
 from sys3.core.run_folder import CONFIG_FORMAT, LAST_CONFIG_KEYS, RunFolder
 from sys3.core.settings import S, Settings, validate
 from sys3.pipeline.bundled import bundled, recipe_names
+from sys3.pipeline.inheritance import with_inherited
 from sys3.pipeline.recipe import Recipe, RunConfig
 from sys3.training.trl_keys import STAGES, checked_section, into_sections
 
@@ -164,7 +165,7 @@ def read_arguments(
         values = {key: value for key, value in values.items() if key not in ("validation_data", "test_data")}
     if config and not Path(config).is_file() and config.startswith("qwen"):
         values = _with_the_rate_it_began_at(values, overrides.get("output_dir", values["output_dir"]))
-    return values, overrides
+    return with_inherited(values, overrides, read_config) if issubclass(cls, Recipe) else values, overrides
 
 
 def load_settings(cls: type[S], argv: Sequence[str], positional: Sequence[str] = ()) -> S:

@@ -10,7 +10,7 @@ from sys3.core.storage import read_json
 from sys3.core.types import Split
 from sys3.data.problems.splits import load_problems
 from sys3.eval.intervals import detectable_gain
-from sys3.eval.report import Report, Score, headline
+from sys3.eval.report import Report, Score, headline, table_of
 from sys3.pipeline.demo.prepare import prepare_demo_inputs
 from sys3.pipeline.recipe import RunConfig
 from sys3.pipeline.run import run_pipeline
@@ -44,7 +44,7 @@ def _hours(
 def print_power(scores: Mapping[str, Score], problems: int) -> None:
     """A barely trained model's gain is far noisier than a router's, so the two are never one figure."""
     kinds = {
-        "policy": "by routing on the base model's table",
+        "policy": "by routing on the outcome table",
         "checkpoint": "end to end, or less once the model is steadier than the pilot's",
     }
     for kind, how in kinds.items():
@@ -71,7 +71,7 @@ def run_pilot(recipe: RunConfig) -> None:
     report = cast(Report, read_json(pilot.path / "report.json"))
     _hours(recipe, pilot, seconds, full, len(report["prices"]))
     cut_off = ", ".join(f"{name} {mode['cut_off']:.0%}" for name, mode in report["modes"].items())
-    print(f"\nReplies of the base model cut off at their cap: {cut_off}.")
+    print(f"\nReplies of the {table_of(report)} model cut off at their cap: {cut_off}.")
     headroom = headline(report)["headroom"]
     low = "at most" if headroom["low"] is None else f"{headroom['low']:.3f} to"
     print(

@@ -14,6 +14,7 @@ import yaml
 from sys3.core.errors import UserError
 from sys3.core.processes import run_children
 from sys3.core.progress import note
+from sys3.core.regulator import trained_folder
 from sys3.core.run_folder import RunFolder
 from sys3.core.storage import locked, read_json_or_nothing, write_json
 from sys3.eval.settings import check_baseline
@@ -106,6 +107,10 @@ def run_pipeline(recipe: RunConfig) -> dict[str, float]:
     check_baseline(recipe, [mode.name for mode in recipe.modes])
     check_rollout_engine(recipe)
     training_command("sft", recipe)
+    if trained_folder(recipe.model_name_or_path):
+        note(
+            f"Training {recipe.model_name_or_path} again, in {folder.path}; {folder.config} will list every key."
+        )
     timings = folder.path / "timings.json"
     with locked(folder.path, "pipeline"), tempfile.TemporaryDirectory() as scratch:
         config = Path(scratch) / "recipe.yaml"

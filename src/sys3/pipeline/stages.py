@@ -9,6 +9,7 @@ from rich.table import Table
 
 from sys3.core.integrity import require_intact
 from sys3.core.progress import note, warn
+from sys3.core.regulator import trained_folder
 from sys3.core.run_folder import RunFolder, record_run
 from sys3.core.storage import locked
 from sys3.core.types import Ending, FinishReason, Outcome
@@ -16,6 +17,7 @@ from sys3.data.labels.examples import NEARLY_ALL, label_mix, label_run
 from sys3.data.outcomes.collection import check_collectable, collect
 from sys3.data.outcomes.locks import collection_lock
 from sys3.data.outcomes.spool import spooled_outcomes, without_completions
+from sys3.data.problems.seen import record_previous, seen_before
 from sys3.data.problems.snapshot import save_problems
 from sys3.data.problems.splits import load_problems
 from sys3.engines.base import Engine
@@ -70,6 +72,7 @@ def collect_stage(recipe: RunConfig) -> None:
         record_run(recipe)
         problems = collect(recipe, problems, start_engine)
         if recipe.num_shards == 1:
+            record_previous(RunFolder(folder), trained_folder(recipe.model_name_or_path))
             save_problems(RunFolder(folder), problems)
             _print_summary(without_completions(folder))
 
@@ -99,5 +102,5 @@ def label_stage(recipe: Recipe) -> None:
 def export_stage(recipe: Recipe, stage: str = "grpo") -> None:
     folder = RunFolder.of(recipe)
     with locked(folder.path), exporting(recipe, stage) as target:
-        write_estimates(spooled_outcomes(folder.outcomes), target)
+        write_estimates(spooled_outcomes(folder.outcomes), target, bool(seen_before(folder).rounds))
     print(folder.export)

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from sys3.core.errors import UserError
 from sys3.core.modes import Mode
 from sys3.core.prompts import prompt_ids
+from sys3.core.regulator import Regulator, require_no_mode_tokens
 from sys3.core.types import Problem
 from sys3.engines.local import load_model_config, load_tokenizer
 from sys3.engines.settings import EngineSettings
-from sys3.rollout.machine import Rollout
+from sys3.rollout.fixed_modes import in_mode
 
 PRICE_LINE_TOKENS = 24
 """Room for the price line and the mode token, so that a prompt accepted now also fits in training."""
@@ -22,11 +23,13 @@ def check_prompt_lengths(
         return
 
     tokenizer = load_tokenizer(settings.model_name_or_path, settings)
+    if not (trained := Regulator.of(settings.model_name_or_path)):
+        require_no_mode_tokens(tokenizer)
     context = (
         load_model_config(settings.model_name_or_path, settings).get_text_config().max_position_embeddings
     )
     for mode in modes:
-        prompts = prompt_ids(tokenizer, (Rollout.instructed(problem, mode).prompt for problem in problems))
+        prompts = prompt_ids(tokenizer, (in_mode(problem, mode, trained).prompt for problem in problems))
         for problem, ids in zip(problems, prompts, strict=True):
             length = len(ids) + PRICE_LINE_TOKENS
             if length > settings.max_prompt_tokens:

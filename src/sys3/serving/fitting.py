@@ -58,7 +58,9 @@ def _agreement(wrong_answers: Sequence[Sequence[Counter[str]]], modes: int) -> t
     return repeats, coincides
 
 
-def fit_estimates(outcomes: Sequence[Outcome], regulator: Regulator) -> Estimates | None:
+def fit_estimates(
+    outcomes: Sequence[Outcome], regulator: Regulator, counts_mode_token: bool = False
+) -> Estimates | None:
     """None when the training rows hold no replies with answers that could be compared."""
     lengths = defaultdict(list)
     known = {mode.name for mode in regulator.modes}
@@ -79,7 +81,7 @@ def fit_estimates(outcomes: Sequence[Outcome], regulator: Regulator) -> Estimate
         answer = extract_answer(row.completion or "", lang, row.finish_reason or FinishReason.STOP)
         # A score between 0 and 1 counts as that share of a right answer.
         counts_pmv[cell] += (0, 0, 1) if answer is None else (row.correct, 1 - row.correct, 0)
-        tokens_pm[cell] += row.tokens + 1  # a served reply also has its mode token
+        tokens_pm[cell] += row.tokens + (not counts_mode_token)  # a served reply has its mode token
         if answer is not None and row.correct < 0.5:
             wrong_answers[cell[0]][cell[1]][answer] += 1
     if not counts_pmv[..., RIGHT].any():
@@ -115,9 +117,9 @@ def fit_estimates(outcomes: Sequence[Outcome], regulator: Regulator) -> Estimate
     return Estimates(kinds=kinds_k.tolist(), modes=tuple(modes), coincides=coincides)
 
 
-def write_estimates(outcomes: Sequence[Outcome], export_dir: Path) -> None:
+def write_estimates(outcomes: Sequence[Outcome], export_dir: Path, counts_mode_token: bool = False) -> None:
     """Store what think-or-answer needs in an export that already has its manifest."""
-    estimates = fit_estimates(outcomes, Regulator.load(export_dir))
+    estimates = fit_estimates(outcomes, Regulator.load(export_dir), counts_mode_token)
     if estimates is None:
         (export_dir / ESTIMATES_FILE).unlink(missing_ok=True)
         warn("no training row has a right, readable answer, so this export cannot use think_or_answer.")

@@ -5,11 +5,14 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from sys3.core.regulator import Regulator
 from sys3.core.run_folder import RunFolder
 from sys3.core.stages import result_of
 from sys3.core.storage import fingerprint, read_json, read_json_or_nothing, replacing, write_json, write_text
+from sys3.data.problems.seen import SEEN_FILE, seen_in
+from sys3.eval.report import table_of
 from sys3.training.settings import TrainingSettings
 
 SAMPLING_KEYS = ("temperature", "top_p", "top_k")
@@ -18,6 +21,13 @@ SAMPLING_KEYS = ("temperature", "top_p", "top_k")
 def scored_as(identity: str | None, settings: TrainingSettings) -> str:
     """Figures belong to these weights under this sampling."""
     return fingerprint(identity, [getattr(settings, key) for key in SAMPLING_KEYS])
+
+
+def _base_model(name: str) -> str:
+    """The one that the first round started from, without this machine's folders."""
+    folder = Path(name).expanduser()
+    own = folder.name if folder.exists() else name
+    return read_json_or_nothing(folder / "origin.json").get("base_model", own)
 
 
 @contextmanager
@@ -34,17 +44,19 @@ def exporting(settings: TrainingSettings, stage: str) -> Iterator[Path]:
         path = scratch / "generation_config.json"
         further = {"do_sample": settings.temperature > 0, "max_new_tokens": regulator.max_reply_tokens}
         write_text(path, json.dumps(json.loads(path.read_bytes()) | sampling | further, indent=2))
-        base = str(settings.model_name_or_path)
-        origin = {"stage": stage, "base_model": Path(base).name if Path(base).exists() else base}
+        seen = seen_in(folder)
+        seen.save(scratch / SEEN_FILE)
+        origin: dict[str, Any] = {"stage": stage, "base_model": _base_model(str(settings.model_name_or_path))}
+        origin |= {"round": seen.rounds} if seen.rounds > 1 else {}
         write_json(scratch / "origin.json", origin | {"scored_as": scored_as(identity, settings)})
         write_card(scratch, folder.path / "report.json")
         yield scratch
 
 
-def _figures(report: dict, name: str) -> list[str]:
+def _figures(report: Any, name: str) -> list[str]:
     lines = [
-        f"On {report['problems']:,} held-out problems. Gain is in utility over the base model's best fixed mode, "
-        "with its 95% interval.",
+        f"On {report['problems']:,} held-out problems. Gain is in utility over the {table_of(report)} model's "
+        "best fixed mode, with its 95% interval.",
         "",
         "| price | accuracy | tokens | gain | mode shares |",
         "|---|---|---|---|---|",
@@ -67,13 +79,14 @@ def write_card(export: Path, report_path: Path) -> None:
     report = read_json_or_nothing(report_path)
     name = origin["stage"]
     scored = report.get("scored_as", {}).get(name) == origin["scored_as"]
+    rounds = f", in round {origin['round']}" if "round" in origin else ""
     efforts = ", ".join(f"`{effort}` = {price:g}" for effort, price in regulator.effort_prices.items())
     lines = [
         *["---", "library_name: transformers", "pipeline_tag: text-generation", "tags: [sys3]", "---", ""],
         f"# {origin['base_model']}, deciding how hard to think",
         "",
-        f"Trained with sys3 up to its {name.upper()} stage. It reads a problem and the price of a token, emits one "
-        "mode token, then solves in that mode. Utility = correct − price × completion tokens.",
+        f"Trained with sys3 up to its {name.upper()} stage{rounds}. It reads a problem and the price of a token, "
+        "emits one mode token, then solves in that mode. Utility = correct − price × completion tokens.",
         *["", "## Modes", "", "| token | cap on the tokens after it | budget |", "|---|---|---|"],
         *(f"| `{mode.token}` | {mode.max_tokens} | {mode.budget or ''} |" for mode in regulator.modes),
         *["", "## Prices", ""],

@@ -28,7 +28,7 @@ def merge_checkpoint(
         # In float32, so that each weight is rounded once.
         model = load_model(base, settings, "float32")
         if stage == "sft":
-            add_modes(model, load_tokenizer(base, settings), regulator)
+            add_modes(model, load_tokenizer(base, settings), regulator, Regulator.of(str(base)))
         with warnings.catch_warnings():
             # With tied embeddings PEFT saves the new rows twice, and warns of the copy that it does not need.
             warnings.filterwarnings(

@@ -1,5 +1,9 @@
-"""Turns a base model into an untrained regulator: one new token per mode, and the priced chat template."""
+"""Turns a base model into an untrained regulator: one new token per mode, and the priced chat template.
 
+A model that sys3 has trained keeps its tokens, and gets the template of the new prices.
+"""
+
+import re
 from typing import Any
 
 import torch
@@ -7,20 +11,35 @@ from transformers import AddedToken
 
 from sys3.core.errors import UserError
 from sys3.core.prompts import regulator_template
-from sys3.core.regulator import Regulator
+from sys3.core.regulator import Regulator, require_no_mode_tokens
+
+_WRAPPED = re.compile(r"\{%- with messages = sys3\.messages.*?-%\}\n(.*)\{% endwith", re.DOTALL)
 
 
 def mode_token_ids(tokenizer: Any, regulator: Regulator) -> list[int]:
     return tokenizer.convert_tokens_to_ids([mode.token for mode in regulator.modes])
 
 
+def _wrap_again(tokenizer: Any, regulator: Regulator, trained: Regulator) -> None:
+    if not (wrapped := _WRAPPED.search(tokenizer.get_chat_template())):
+        raise UserError("the chat template of model_name_or_path is not the one that sys3 exported with it.")
+    tokenizer.chat_template = wrapped[1] + "\n"
+    # The token of a mode that is dropped stays in the vocabulary, so it must stay inert in users' text.
+    modes = {mode.name: mode for mode in (*trained.modes, *regulator.modes)}
+    every_mode = regulator.model_copy(update={"modes": tuple(modes.values())})
+    tokenizer.chat_template = regulator_template(tokenizer, every_mode)
+
+
 @torch.no_grad()
-def add_modes(model: Any, tokenizer: Any, regulator: Regulator) -> None:
-    """Changes both in place, the same way every time, so that an adapter can be loaded onto the result."""
-    if any(token.startswith("<mode:") for token in tokenizer.get_added_vocab()):
-        raise UserError(
-            "model_name_or_path already has mode tokens. Start from the base model, not an export."
-        )
+def add_modes(model: Any, tokenizer: Any, regulator: Regulator, trained: Regulator | None = None) -> None:
+    """Changes both in place, the same way every time, so that an adapter can be loaded onto the result.
+
+    `trained` is what an earlier round taught the model.
+    """
+    if trained:
+        _wrap_again(tokenizer, regulator, trained)
+        return
+    require_no_mode_tokens(tokenizer)
     tokenizer.chat_template = regulator_template(tokenizer, regulator)
     known = len(tokenizer)
     # Not special, so that a stock server leaves the token in the reply.

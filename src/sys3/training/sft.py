@@ -31,7 +31,7 @@ def load_untrained_regulator(settings: TrainingSettings, regulator: Regulator) -
     """The base model and its tokenizer, with the mode tokens added and any adapter in place."""
     tokenizer = load_tokenizer(settings.model_name_or_path, settings)
     model = load_model(settings.model_name_or_path, settings, training_dtype(settings, "sft"))
-    add_modes(model, tokenizer, regulator)
+    add_modes(model, tokenizer, regulator, Regulator.of(settings.model_name_or_path))
     ids = mode_token_ids(tokenizer, regulator)
     embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
     # PEFT follows tied weights by itself.

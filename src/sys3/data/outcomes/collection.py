@@ -9,6 +9,7 @@ from typing import Any
 
 from sys3.core.errors import UserError
 from sys3.core.progress import note, progress_bar, warn
+from sys3.core.regulator import Regulator
 from sys3.core.run_folder import RunFolder
 from sys3.core.types import Failure, Problem
 from sys3.data.outcomes.adaptive import Tally, next_mode
@@ -21,7 +22,7 @@ from sys3.data.outcomes.verdicts import Verdicts
 from sys3.data.outcomes.writing import stored_counts, update_table
 from sys3.engines.base import Engine
 from sys3.rollout.batch import Order, roll_out
-from sys3.rollout.machine import Rollout
+from sys3.rollout.fixed_modes import in_mode
 
 _PROBLEMS_PER_BATCH = {"vllm": 512, "transformers": 128, "openai": 16}
 _TRIES_PER_CELL = 2
@@ -39,9 +40,14 @@ class _Needs:
     """What one problem needs: k samples of each mode, or, if adaptive, those that settle its label."""
 
     def __init__(
-        self, problem: Problem, settings: CollectSettings, verdicts: Verdicts, probed: Mapping[str, Probing]
+        self,
+        problem: Problem,
+        settings: CollectSettings,
+        verdicts: Verdicts,
+        probed: Mapping[str, Probing],
+        trained: Regulator | None,
     ) -> None:
-        rollouts = [(mode, Rollout.instructed(problem, mode)) for mode in settings.modes]
+        rollouts = [(mode, in_mode(problem, mode, trained)) for mode in settings.modes]
         self.cells = [
             Cell(problem, mode, rollout, prompt_keys(rollout, problem, settings), probed.get(mode.name))
             for mode, rollout in rollouts
@@ -95,7 +101,7 @@ class _Sampler:
         self._settings, self._journal, self._verdicts = settings, journal, verdicts
         self._short_deliveries: Counter[int] = Counter()
         self.failures: Counter[str] = Counter()
-        self._ladders = ladders_of(settings.modes)
+        self._ladders = ladders_of(settings)
 
     def _pending(self, needs: Sequence[_Needs]) -> list[list[Lack]]:
         still_tried = (
@@ -222,6 +228,13 @@ def check_collectable(settings: CollectSettings, problems: Sequence[Problem]) ->
         raise UserError("there are no problems to collect. Check the max_*_problems keys.")
     if settings.adaptive and settings.prices == "auto":
         raise UserError("adaptive collection needs explicit 'prices', since they decide what is in doubt.")
+    if trained := Regulator.of(settings.model_name_or_path):
+        known = [mode.name for mode in trained.modes]
+        if added := [mode.name for mode in settings.modes if mode.name not in known]:
+            raise UserError(
+                f"{settings.model_name_or_path} has the modes {', '.join(known)}, and none named '{added[0]}'. "
+                "To add a mode, start from the base model."
+            )
     return settings.output_dir
 
 
@@ -245,7 +258,8 @@ def collect(
     own = [
         problem for problem in problems if shard_of(problem.id, settings.num_shards) == settings.shard_index
     ]
-    needs = [_Needs(problem, settings, verdicts, probed) for problem in own]
+    trained = Regulator.of(settings.model_name_or_path)
+    needs = [_Needs(problem, settings, verdicts, probed, trained) for problem in own]
     journal.restore([cell for need in needs for cell in need.cells])
     verdicts.keep([cell for need in needs if not need.voted for cell in need.cells], table)
     # In one batch, before adaptive collection replays them one by one.

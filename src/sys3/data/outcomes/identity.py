@@ -1,9 +1,9 @@
 """What a sample depends on. Samples are reused only while all of it is unchanged, on any machine."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from sys3.core.modes import Mode
+from sys3.core.regulator import trained_folder
 from sys3.core.storage import fingerprint
 from sys3.core.types import Problem
 from sys3.core.weights import model_identity
@@ -34,16 +34,21 @@ def prompt_key(rollout: Rollout) -> str:
 def prompt_keys(rollout: Rollout, problem: Problem, settings: CollectSettings) -> list[str]:
     """Format 1 knew no tasks, so it asked in the words of `answer` where a task is now read from the row."""
     keys = [prompt_key(rollout)]
-    if problem.task == "choice" or (settings.grader and problem.task != "answer"):
+    is_reworded = problem.task == "choice" or (settings.grader and problem.task != "answer")
+    if is_reworded and not rollout.mode_tokens:
         keys.append(prompt_key(Rollout.instructed(replace(problem, task="answer"), rollout.modes[0])))
     return keys
 
 
-def ladders_of(modes: Sequence[Mode]) -> dict[str, str]:
+def ladders_of(settings: CollectSettings) -> dict[str, str]:
     """For each mode's name, one that is equal for the modes that are cut from one trace.
 
     Modes with no budget among them are sampled apart, since that needs no server that can continue a reply.
+    So are a trained model's, whose replies differ from their mode token on.
     """
+    modes = settings.modes
+    if trained_folder(settings.model_name_or_path):
+        return {mode.name: mode.name for mode in modes}
 
     def drawn_by(mode: Mode) -> tuple[object, ...]:
         return (

@@ -46,7 +46,10 @@ class Probing:
             raise UserError(
                 f"a probe has no room to answer: its cue takes {cue.tokens} of {self.room} tokens. Raise probe_tokens."
             )
-        return [replace(trace, modes=[rung], opening=Trajectory(mode=rung.name)) for rung in self.rungs]
+        return [
+            replace(trace, modes=[rung], opening=replace(trace.opening, mode=rung.name))
+            for rung in self.rungs
+        ]
 
     def terms(self, trace: Rollout) -> dict[str, Any]:
         """What a stored probe depends on, beside its trace."""
@@ -65,11 +68,13 @@ class Probing:
         """Of one trace's replies, by mode. A rung that needed no cue had stopped reasoning, and is no probe."""
         found = []
         for reply in (replies[rung.name] for rung in self.rungs if rung.name in replies):
-            authors = [segment.author for segment in reply.segments]
+            authors = [segment.author for segment in reply.after_prompt]
             if Author.FORCED in authors and reply.ending:
                 cue = authors.index(Author.FORCED)
-                before, after = Trajectory(reply.segments[:cue]), Trajectory(reply.segments[cue:])
-                found.append(Exit(before.tokens, len(before.text), after.text, after.tokens, reply.ending))
+                before, after = Trajectory(reply.after_prompt[:cue]), Trajectory(reply.after_prompt[cue:])
+                # With a trained model's mode token, which `at` leaves out as a budget does.
+                cost = reply.tokens - before.tokens
+                found.append(Exit(before.tokens, len(before.text), after.text, cost, reply.ending))
         return found
 
 
@@ -92,7 +97,7 @@ def _probing(mode: Mode, settings: CollectSettings) -> Probing:
 
 def probings(settings: CollectSettings) -> dict[str, Probing]:
     """By mode. Of a ladder only the top rung is probed, since the others are cut from its trace."""
-    ladders = ladders_of(settings.modes)
+    ladders = ladders_of(settings)
     by_reach = sorted(settings.modes, key=lambda mode: mode.budget or mode.max_tokens)
     tops = {ladders[mode.name]: mode for mode in by_reach}.values()
     found = {mode.name: probing for mode in tops if (probing := _probing(mode, settings)).rungs}

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import AfterValidator, Field, NonNegativeInt, model_validator
+from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, model_validator
 
 from sys3.core.errors import suggest
 from sys3.core.settings import OneOrMore, Settings
@@ -84,6 +84,11 @@ class DataSettings(TaskSettings):
     """Use only so many validation problems."""
     max_test_problems: NonNegativeInt | None = None
     """Use only so many test problems."""
+    model_name_or_path: str | None = None
+    """If this is an export, what it was trained on stays out of the held-out splits."""
+    old_per_new: NonNegativeFloat = 1.0
+    """When training from an export: problems of its earlier runs to mix in for each new one, and at least
+    200 in each split. 0 mixes in none."""
 
     @model_validator(mode="after")
     def _fractions_fit(self) -> Self:

@@ -1,27 +1,28 @@
 """Puts every problem in exactly one split.
 
 A problem's split is a hash of its question, or of its group, so it depends on neither the order of the
-rows, nor the other rows, nor the seed.
+rows, nor the other rows, nor the seed. Only what an earlier round trained on overrides it.
 """
 
-import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 from sys3.core.errors import UserError
 from sys3.core.progress import note, warn
+from sys3.core.regulator import trained_folder
 from sys3.core.types import Problem, Split
+from sys3.data.problems.earlier import old_problems
 from sys3.data.problems.entries import Entry, text_hash, whole_chat
+from sys3.data.problems.likeness import template_of, wording_of
+from sys3.data.problems.seen import Seen, incomplete_record, seen_by
 from sys3.data.problems.settings import DataSettings, Source
 from sys3.data.problems.sources import read_entries, source_name
 from sys3.tasks.grading.comparison import same_answer
 
 SPLITS: tuple[Split, ...] = ("train", "validation", "test")
-_WORD_OR_SIGN = re.compile(r"\w+|\S")
-_LETTERS = re.compile(r"[^\W\d]+")
 
 
 class _Candidate(NamedTuple):
@@ -31,16 +32,6 @@ class _Candidate(NamedTuple):
     """The split that the row or its recipe key names."""
     may_join: frozenset[Split]
     """The held-out splits that its hash may send it to."""
-
-
-def _wording(text: str) -> str:
-    """Equal for texts that differ only in case, spacing or Unicode form."""
-    return " ".join(_WORD_OR_SIGN.findall(unicodedata.normalize("NFC", text).casefold()))
-
-
-def _template(text: str) -> str:
-    """Equal for texts that differ only in numbers and punctuation. Bare sums share no template."""
-    return " ".join(_LETTERS.findall(unicodedata.normalize("NFC", text).casefold())) or _wording(text)
 
 
 def _names(sources: Sequence[Source]) -> Iterator[str]:
@@ -86,6 +77,30 @@ def _candidates(settings: DataSettings) -> list[_Candidate]:
     return candidates
 
 
+def _unseen_where_held_out(
+    candidates: Sequence[_Candidate], seen: Seen, by_template: bool
+) -> list[_Candidate]:
+    """A problem that the model has seen goes to training, or is left out if its row asks to be held out."""
+    kept, left_out, known = [], [], 0
+    for candidate in candidates:
+        barred = seen.barred(candidate.entry.problem, by_template)
+        if candidate.given in barred:
+            left_out.append(candidate.entry.place)
+        else:
+            kept.append(candidate._replace(may_join=candidate.may_join - barred))
+            known += bool(barred)
+    if known:
+        note(
+            f"{known:,} problems were trained or validated on in an earlier round, so none is a test problem."
+        )
+    if left_out:
+        warn(
+            f"{len(left_out):,} held-out problems were trained or validated on in an earlier round, and are "
+            f"left out; first {left_out[0]}."
+        )
+    return kept
+
+
 def _families(candidates: Sequence[_Candidate], by_template: bool) -> dict[str, list[_Candidate]]:
     """Rows linked by a question or a group, under the key that decides their split."""
     parent: dict[str, str] = {}
@@ -96,9 +111,9 @@ def _families(candidates: Sequence[_Candidate], by_template: bool) -> dict[str, 
             key = parent[key]
         return key
 
-    likeness = _template if by_template else _wording
+    likeness = template_of if by_template else wording_of
     wordings = [likeness(candidate.entry.asked) for candidate in candidates]
-    groups = [_wording(candidate.entry.group or "") for candidate in candidates]
+    groups = [wording_of(candidate.entry.group or "") for candidate in candidates]
     for wording, group in zip(wordings, groups, strict=True):
         if group:
             parent[root(wording)] = root(group)
@@ -169,7 +184,7 @@ def _distinct(assigned: Sequence[tuple[_Candidate, Split]], skip_bad_rows: bool)
         if key in kept:
             first = kept[key][0]
             first_chat, chat = (whole_chat(p.history, p.question) for p in (first.entry.problem, problem))
-            same_question = _wording(first_chat) == _wording(chat)
+            same_question = wording_of(first_chat) == wording_of(chat)
             same_file = (first.source_index, first.entry.file) == (
                 candidate.source_index,
                 candidate.entry.file,
@@ -207,9 +222,24 @@ def _distinct(assigned: Sequence[tuple[_Candidate, Split]], skip_bad_rows: bool)
     ]
 
 
+def _split(candidates: Sequence[_Candidate], settings: DataSettings) -> list[Problem]:
+    return _distinct(_assigned(candidates, settings), settings.skip_bad_rows)
+
+
+def _for_another_round(settings: DataSettings, model: Path) -> list[Problem]:
+    seen = seen_by(model)
+    if not seen.complete:
+        warn(incomplete_record(model))
+    new = _split(_unseen_where_held_out(_candidates(settings), seen, settings.group_by_template), settings)
+    if all(problem.split != "test" for problem in new):
+        warn("no new problem is left for the test, so nothing will show whether the model gains on them.")
+    return new + old_problems(settings, model, seen, new)
+
+
 def load_problems(settings: DataSettings) -> list[Problem]:
     """Train, validation, then test problems. Each split is in hash order, so any prefix is a fair sample."""
-    problems = _distinct(_assigned(_candidates(settings), settings), settings.skip_bad_rows)
+    model = trained_folder(settings.model_name_or_path)
+    problems = _for_another_round(settings, model) if model else _split(_candidates(settings), settings)
     problems.sort(key=lambda problem: text_hash(f"order {problem.id}"))
     limits = (settings.max_train_problems, settings.max_validation_problems, settings.max_test_problems)
     return [
