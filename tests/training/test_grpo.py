@@ -8,6 +8,11 @@ import torch
 from sys3.cli import main
 from sys3.core.run_folder import RunFolder
 from sys3.core.stages import read_stamp
+from sys3.core.types import Ending, Segment, Trajectory
+from sys3.data.problems.snapshot import saved_problems
+from sys3.pipeline.candidates import stage_results
+from sys3.training import validation
+from sys3.training.accuracy_guard import AccuracyGuard, has_fallen
 from sys3.training.checkpoints import best_checkpoint, whole_checkpoints
 from sys3.training.forced import choice_loss, within_one_answer
 from sys3.training.guards import LOG_PROB_GAP, findings
@@ -35,6 +40,8 @@ def test_in_an_all_correct_group_ten_times_the_price_gives_ten_times_the_advanta
     assert [outcome.correct for outcome in trainer.rollouts] == [True] * 4
     torch.testing.assert_close(cheap, 0.002 * torch.tensor([3.0, 1, -1, -3]))
     torch.testing.assert_close(scripted_group(monkeypatch, trainer, 0.02, texts), 10 * cheap)
+    logged = trainer._metrics["train"]
+    assert [logged[f"prices/0.02/{key}"] for key in ("tokens", "cot/tokens", "accuracy")] == [[7], [8], [1]]
 
 
 def test_reasoning_after_direct_is_stopped_at_its_cap_earns_nothing_and_pays(sft_run, tmp_path, monkeypatch):
@@ -73,6 +80,9 @@ def test_validation_utility_rises_and_the_best_checkpoint_is_kept(price_blind_ru
     first = next(row for row in rows if row["split"] == "train")
     assert sum(first[f"modes/{mode.name}/share"] for mode in tiny.MODES) > 0.9
     assert {"accuracy", "tokens", "modes/direct/accuracy", "modes/direct/tokens"} <= first.keys()
+    for row in (row for row in rows if row["split"] == "validation" and not row["no_mode"]):
+        parts = [share * (row["mode_tokens"][mode] or 0) for mode, share in row["mode_share"].items()]
+        assert sum(parts) == pytest.approx(row["tokens"])
 
 
 def test_the_sft_model_is_kept_when_grpo_only_harms(sft_run, tmp_path, capsys, monkeypatch):
@@ -84,6 +94,36 @@ def test_the_sft_model_is_kept_when_grpo_only_harms(sft_run, tmp_path, capsys, m
     sft, grpo = (tmp_path / "run" / stage / "model/model.safetensors" for stage in ("sft", "grpo"))
     assert sft.read_bytes() == grpo.read_bytes()
     assert "the SFT model is kept" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("right_until", "allowed", "kept"), [(1, 0.02, 1), (0, 0.02, 0), (0, 1, 2)], ids=["later", "all", "off"]
+)
+def test_a_checkpoint_that_guesses_is_not_kept_though_its_utility_is_best(
+    sft_run, tmp_path, capsys, monkeypatch, right_until, allowed, kept
+):
+    def replies(trainer, orders, _):
+        """Each step is much briefer than the last, and past `right_until` it is wrong."""
+        step = trainer.state.global_step
+        texts = [f"\nA:{p.answer if step <= right_until else 'x'}" for p, _ in trainer.validation.cases]
+        return [Trajectory((Segment(text, 90 - 40 * step),), "cot", Ending.FINISHED) for text in texts]
+
+    monkeypatch.setattr(validation, "trajectories", replies)
+    flags = f"--save_steps 1 --save_total_limit 1 --max_accuracy_loss {allowed}"
+    main(["grpo", *tiny.copy_of(sft_run, tmp_path), *flags.split()])
+    run, errors = RunFolder(tmp_path / "run"), capsys.readouterr().err
+    assert read_stamp(run, "grpo")["step"] == kept
+    assert ("step 2: accuracy at the lowest price, 0.002, is 0.0% against 100.0%" in errors) == (allowed < 1)
+    assert any("lost accuracy" in note for note in stage_results(run)[-1].notes) == (kept == 0)
+    assert "for the untrained model" not in errors
+
+
+def test_a_fall_within_the_noise_is_no_loss_and_sft_is_held_against_the_base_model(sft_run, capsys):
+    assert not has_fallen(0.7, 0.65, 256, 0.02) and has_fallen(0.7, 0.65, 2560, 0.02)
+    run = RunFolder(sft_run.parent / "run")
+    guard = AccuracyGuard(run, {problem.id for problem in saved_problems(run, "validation")}, 0.02)
+    assert not guard.refuses({"step": 0, "price": 0.002, "accuracy": 0.5})
+    assert "50.0% against 100.0% for the untrained model in 'plan_verify'" in capsys.readouterr().err
 
 
 def test_without_exploration_the_choice_loss_has_the_exact_policy_gradient():

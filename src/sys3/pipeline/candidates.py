@@ -80,7 +80,9 @@ class Candidate:
 
 def _stage_notes(run: RunFolder, stage: str) -> tuple[str, ...]:
     stamp, notes = read_stamp(run, stage), []
-    if stamp["step"] == 0:
+    if stamp.get("lost_accuracy"):
+        notes.append("Every GRPO checkpoint lost accuracy at the lowest price, so grpo is the SFT model.")
+    elif stamp["step"] == 0:
         notes.append(
             "No GRPO checkpoint beat the SFT model on validation problems, so grpo is the SFT model."
         )

@@ -22,6 +22,8 @@ class Checkpoint:
     """Differs between any two checkpoints, even of equal settings, so that scores are never mixed up."""
     files: dict[str, str] | None = field(default=None, compare=False)
     """Their digests."""
+    lost_accuracy: bool = False
+    """At the lowest price, against the SFT model."""
 
     def mark_whole(self) -> None:
         """Written last: a checkpoint without it was cut short and is never loaded."""
@@ -53,9 +55,15 @@ def set_damaged_aside(stage: Stage) -> None:
 
 
 def best_checkpoint(checkpoints: list[Checkpoint]) -> Checkpoint:
-    """The best on validation, and the latest among equals or where none was scored."""
+    """The best on validation, and the latest among equals or where none was scored. Lost accuracy ranks last."""
     return max(
-        checkpoints, key=lambda c: (c.validation_utility is not None, c.validation_utility or 0, c.step)
+        checkpoints,
+        key=lambda c: (
+            c.validation_utility is not None,
+            not c.lost_accuracy,
+            c.validation_utility or 0,
+            c.step,
+        ),
     )
 
 

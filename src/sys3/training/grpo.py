@@ -21,7 +21,7 @@ from sys3.rollout.scoring import mostly_unscored, scored_outcomes
 from sys3.tasks.scorer import load_scorer
 from sys3.training.resumable import ResumableTrainer
 from sys3.training.settings import TrainingSettings
-from sys3.training.summary import rollout_metrics
+from sys3.training.summary import price_metrics, rollout_metrics
 from sys3.training.trainer_engine import rollout_sampling, trajectories
 from sys3.training.validation import Validation
 
@@ -87,6 +87,9 @@ class PricedGRPOTrainer(ResumableTrainer, GRPOTrainer):
             )
         if scored := [outcome for outcome in gathered if outcome]:
             self.record_rollouts(scored)
+        prices = [at for at, outcome in zip(gather_object(list(price)), gathered, strict=True) if outcome]
+        for name, value in price_metrics(scored, prices).items():
+            self._metrics["train"][name].append(value)
         return [utility(o.correct, o.tokens, p) if o else None for o, p in zip(outcomes, price, strict=True)]
 
     def record_rollouts(self, outcomes: Sequence[Outcome]) -> None:

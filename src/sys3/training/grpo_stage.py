@@ -68,14 +68,17 @@ def keep_best(
         for row in folder.logged()
         if (row["stage"], row["split"], row["step"]) == ("grpo", "validation", 0)
     ]
-    if at_start and best.validation_utility is not None and fmean(at_start) > best.validation_utility:
-        warn(
-            f"no GRPO checkpoint reached the SFT model's validation utility ({best.validation_utility:.3f} against "
-            f"{fmean(at_start):.3f}), so the SFT model is kept as the result."
-        )
+    fault = None
+    if best.lost_accuracy:
+        fault = "kept the SFT model's accuracy at the lowest price"
+    elif at_start and best.validation_utility is not None and fmean(at_start) > best.validation_utility:
+        figures = f"{best.validation_utility:.3f} against {fmean(at_start):.3f}"
+        fault = f"reached the SFT model's validation utility ({figures})"
+    if fault:
+        warn(f"no GRPO checkpoint {fault}, so the SFT model is kept as the result.")
         with replacing(folder.model("grpo")) as scratch:
             shutil.copytree(folder.model("sft"), scratch)
-        stage.finish(stage.inputs["upstream"], done, step=0)
+        stage.finish(stage.inputs["upstream"], done, step=0, lost_accuracy=best.lost_accuracy)
     else:
         note(f"grpo: keeping step {best.step}")
         merge_checkpoint(settings, regulator, "grpo", best.path, folder.model("grpo"))

@@ -108,6 +108,8 @@ class ResumableTrainer:
     accelerator: Any
     kept_checkpoints: int | None = None
     clock: _Clock | None = None
+    lost_accuracy = False
+    """What the last `validate` found."""
 
     def fit(self, stage: Stage, save_minutes: float = math.inf) -> list[Checkpoint]:
         """Train from the last whole checkpoint, if any. Returns the checkpoints that remain."""
@@ -164,7 +166,9 @@ class ResumableTrainer:
         self.accelerator.wait_for_everyone()
         if self.accelerator.is_main_process:
             path = Path(self.args.output_dir) / f"checkpoint-{step}"
-            Checkpoint(path, step, utility).mark_whole()
+            Checkpoint(
+                path, step, utility, lost_accuracy=utility is not None and self.lost_accuracy
+            ).mark_whole()
             prune(path.parent, self.kept_checkpoints)
         self.accelerator.wait_for_everyone()
 

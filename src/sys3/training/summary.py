@@ -1,5 +1,6 @@
 """Accuracy, tokens and shares of a batch of graded replies."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
 
@@ -23,3 +24,16 @@ def rollout_metrics(outcomes: Sequence[Outcome], regulator: Regulator) -> dict[s
         figures = {"share": len(own) / len(outcomes)} | (_means(own) if own else {})
         metrics |= {f"modes/{mode.name}/{name}": value for name, value in figures.items()}
     return metrics
+
+
+def price_metrics(outcomes: Sequence[Outcome], prices: Sequence[float]) -> dict[str, float]:
+    """Accuracy and length at each price, and within each mode there. `prices` has one entry an outcome."""
+    groups = defaultdict(list)
+    for outcome, price in zip(outcomes, prices, strict=True):
+        groups[f"prices/{price:g}"].append(outcome)
+        if outcome.mode != NO_MODE:
+            groups[f"prices/{price:g}/{outcome.mode}"].append(outcome)
+    means = {group: _means(own) for group, own in groups.items()}
+    return {
+        f"{group}/{name}": means[group][name] for group in sorted(means) for name in ("accuracy", "tokens")
+    }

@@ -14,6 +14,7 @@ from sys3.core.utility import utility
 from sys3.rollout.batch import Order
 from sys3.rollout.machine import Rollout
 from sys3.rollout.scoring import mostly_unscored, scored_outcomes
+from sys3.training.accuracy_guard import AccuracyGuard
 from sys3.training.settings import TrainingSettings
 from sys3.training.summary import rollout_metrics
 from sys3.training.trainer_engine import trajectories
@@ -23,6 +24,9 @@ class Validation:
     def __init__(self, settings: TrainingSettings, regulator: Regulator, problems: Sequence[Problem]) -> None:
         self.settings, self.regulator = settings, regulator
         self.cases = [(problem, price) for price in regulator.prices for problem in problems]
+        self.guard = AccuracyGuard(
+            RunFolder.of(settings), {p.id for p in problems}, settings.max_accuracy_loss
+        )
         self.replies: list[Trajectory] = []
         self.seconds = 0.0
         """How long the last scoring took."""
@@ -58,11 +62,15 @@ class Validation:
                 {"stage": "grpo", "split": "validation", "step": trainer.state.global_step, "price": price}
                 | {key: metrics[key] for key in ("accuracy", "tokens", "cut_off", "forced", "no_mode")}
                 | {"utility": utility(metrics["accuracy"], metrics["tokens"], price)}
-                | {"mode_share": {m.name: metrics[f"modes/{m.name}/share"] for m in self.regulator.modes}}
+                | {"mode_share": {m.name: metrics[f"modes/{m.name}/share"] for m in modes}}
+                | {"mode_tokens": {m.name: metrics.get(f"modes/{m.name}/tokens") for m in modes}}
             )
+        lowest = min(rows, key=lambda row: row["price"])
         if accelerator.is_main_process:
             RunFolder.of(self.settings).log(rows)
+            trainer.lost_accuracy = self.guard.refuses(lowest)
         means = {f"eval_{key}": fmean(row[key] for row in rows) for key in ("utility", "accuracy", "tokens")}
+        means["eval_lowest_price_accuracy"] = lowest["accuracy"]
         # Not `trainer.log`, which would also flush the training metrics.
         trainer.callback_handler.on_log(trainer.args, trainer.state, trainer.control, means)
         return means["eval_utility"]
