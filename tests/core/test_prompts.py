@@ -39,6 +39,7 @@ def render(tokenizer, messages=USER, **kwargs):
         ({"price": "0.05"}, "0.05"),
         ({"price": 0.02}, "0.01"),
         ({"price": 0.025}, "0.05"),
+        ({"reasoning_effort": "none"}, "0.2"),
         ({"reasoning_effort": "low"}, "0.2"),
         ({"reasoning_effort": "medium"}, "0.01"),
         ({"reasoning_effort": "high"}, "0.002"),
@@ -50,7 +51,7 @@ def test_the_price_follows_the_problem(tokenizer, kwargs, shown):
 
 
 @pytest.mark.parametrize(
-    "kwargs", [{"price": 0.3}, {"price": 0}, {"price": "x"}, {"reasoning_effort": "max"}]
+    "kwargs", [{"price": 0.3}, {"price": 0}, {"price": "x"}, {"reasoning_effort": "extreme"}]
 )
 def test_a_price_that_was_not_trained_is_refused(tokenizer, kwargs):
     with pytest.raises(jinja2.TemplateError, match=r"trained range|reasoning_effort"):

@@ -26,13 +26,15 @@ from sys3.pipeline.doctor.stand_in import save_base
 from sys3.rollout.machine import record
 from sys3.serving import gateway
 from sys3.serving.episode import Rules
-from sys3.serving.gateway import Caller
 from sys3.serving.ledger import ANONYMOUS
 from sys3.serving.local import LocalEngine
-from sys3.serving.protocol import parse_chat
 from sys3.serving.replay import replay
+from sys3.serving.replies import Caller
+from sys3.serving.settings import ServeSettings
 from sys3.serving.steps import Setup
 from sys3.serving.store import open_store
+from sys3.serving.wire.chat import ChatCompletion
+from sys3.serving.wire.request import Front
 from sys3.training.mode_tokens import add_modes
 
 
@@ -97,11 +99,10 @@ def through_the_gateway(engine, regulator, cases, folder, monkeypatch):
         )
         for number, (problem, price) in enumerate(cases):
             body = json.dumps({"messages": problem.messages, "sys3": {"price": price}}).encode()
+            (chat,) = ChatCompletion.read(body, Front(rules, "m", ServeSettings(model=folder))).chats
             pieces = []
-            answer = await front.answer(
-                ANONYMOUS, str(number), parse_chat(body, rules, "m", False), Caller(pieces.append)
-            )
-            assert (answer.text, answer.tokens) == ("".join(pieces), replies[-1].tokens)
+            answer = await front.answer(ANONYMOUS, str(number), chat, Caller(pieces.append))
+            assert (answer.parts.text, answer.tokens) == ("".join(p.text for p in pieces), replies[-1].tokens)
             assert (answer.sys3.get("ending") == "forced") == (replies[-1].ending == Ending.FORCED)
 
     monkeypatch.setattr(gateway, "roll_out_live", recording)

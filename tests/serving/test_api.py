@@ -124,16 +124,26 @@ REFUSED = [
     ({"sys3": {"price": 0.3}}, "sys3.price"),
     ({"chat_template_kwargs": {"price": 0}}, "chat_template_kwargs.price"),
     ({"chat_template_kwargs": {"price": "0.01"}}, "chat_template_kwargs.price"),
-    ({"chat_template_kwargs": {"enable_thinking": True}}, "chat_template_kwargs.enable_thinking"),
-    ({"reasoning_effort": "minimal"}, "reasoning_effort"),
+    ({"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs.chat_template"),
+    ({"reasoning_effort": "extreme"}, "reasoning_effort"),
     ({"reasoning_effort": "low", "sys3": {"price": 0.005}}, "reasoning_effort"),
     ({"sys3": {"mode": "deep"}}, "sys3.mode"),
     ({"sys3": {"mode": "cot"}, "max_tokens": 1}, "max_tokens"),
     ({"sys3": {"think_or_answer": True}, "temperature": 0}, "temperature"),
-    ({"n": 2}, "n"),
-    ({"logprobs": True}, "logprobs"),
-    ({"tools": [{"type": "function"}]}, "tools"),
-    ({"response_format": {"type": "json_object"}}, "response_format"),
+    ({"sys3": {"think_or_answer": True}, "response_format": {"type": "json_object"}}, "response_format"),
+    ({"sys3": {"prise": 1}}, "sys3.prise"),
+    ({"n": 129}, "n"),
+    ({"best_of": 2}, "best_of"),
+    ({"use_beam_search": True}, "use_beam_search"),
+    ({"max_new_tokens": 999}, "max_new_tokens"),
+    ({"chat_template": "x"}, "chat_template"),
+    ({"prompt": "x"}, "prompt"),
+    ({"echo": True}, "echo"),
+    ({"tools": [{"type": "function"}]}, "tools.0.function"),
+    ({"tool_choice": "required"}, "tool_choice"),
+    ({"tool_choice": "sometimes"}, "tool_choice"),
+    ({"response_format": {"type": "xml"}}, "response_format.type"),
+    ({"continue_final_message": True}, "continue_final_message"),
     ({"max_tokens": 0}, "max_tokens"),
     ({"max_tokens": True}, "max_tokens"),
     ({"max_tokens": 3, "max_completion_tokens": 4}, "max_completion_tokens"),
@@ -143,10 +153,10 @@ REFUSED = [
     ({"messages": None}, "messages"),
     ({"messages": ["hi"]}, "messages.0"),
     ({"messages": [{"role": "user"}]}, "messages.0.content"),
-    ({"messages": [{"role": "tool", "content": "x"}, USER]}, "messages.0.role"),
-    ({"messages": [{**USER, "name": "x"}]}, "messages.0.name"),
+    ({"messages": [{"role": "robot", "content": "x"}, USER]}, "messages.0.role"),
+    ({"messages": [USER] * 2049}, "messages"),
     ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages.0"),
-    ({"messages": [USER, {"role": "assistant", "content": "<mode:cot>"}]}, "messages"),
+    ({"messages": [{"role": "system", "content": "hi"}]}, "messages"),
 ]
 MALFORMED = [
     b"",
@@ -177,7 +187,7 @@ def test_bad_requests_get_openai_errors_and_spend_nothing(gateway, upstream):
         error(413, good + " " * 2**20)
         error(413, iter([good.encode(), b" " * 2**20]))
         error(404, json.dumps({"messages": [USER], "model": "gpt-4"}))
-        error(404, good, "/completions")
+        error(404, good, "/embeddings")
         error(405, good, "/models")
         for header in ("", "Bearer", "Bearer sk-secret-wrong", "Bearer alice", KEYS["alice"]):
             assert "sk-secret" not in error(401, good, headers={"Authorization": header})["message"]

@@ -17,10 +17,11 @@ from serving.rig import REGULATOR
 from sys3.core.types import Failure, FinishReason, Segment
 from sys3.serving.episode import Rules
 from sys3.serving.estimates import Estimates
-from sys3.serving.gateway import Caller, Gateway
+from sys3.serving.gateway import Gateway
 from sys3.serving.ledger import Account, IllegalStep, apply, price_for
 from sys3.serving.protocol import Answer, Chat
 from sys3.serving.replay import close_abandoned, replay
+from sys3.serving.replies import Caller
 from sys3.serving.settings import ServeSettings
 from sys3.serving.steps import Act, Ask, Grant, Observe, Reflect, Setup, StopReason, Target, Think
 from sys3.serving.store import open_store
@@ -111,7 +112,7 @@ def test_the_mean_returns_to_its_target_after_a_shift_to_hard_problems(rules, ta
 class ErraticModel:
     """Answers, rambles, overstates and fails at random."""
 
-    unsupported = frozenset()
+    honours = None
 
     def __init__(self, rng, failures=0.15):
         self.rng, self.failures, self.generated = rng, failures, 0
@@ -140,7 +141,7 @@ def rules(export):
 
 
 def chat(ask):
-    return Chat([{"role": "user", "content": "hi"}], {}, ask, False, False, None)
+    return Chat([{"role": "user", "content": "hi"}], {}, ask)
 
 
 asks = st.builds(

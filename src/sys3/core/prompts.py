@@ -75,7 +75,7 @@ _BEFORE_BASE_TEMPLATE = """\
     {%- set sys3.price = price | float(-1) -%}
 {%- elif reasoning_effort is defined and reasoning_effort is not none -%}
     {%- if reasoning_effort not in @EFFORTS@ -%}
-        {{- raise_exception('reasoning_effort must be low, medium or high') -}}
+        {{- raise_exception('reasoning_effort must be one of ' ~ @EFFORTS@ | join(', ')) -}}
     {%- endif -%}
     {%- set sys3.price = @EFFORTS@[reasoning_effort] -%}
 {%- endif -%}

@@ -58,7 +58,11 @@ class Regulator(ModeSettings, Sampling):
     @property
     def effort_prices(self) -> dict[str, float]:
         """The price that each `reasoning_effort` stands for."""
-        return {"low": self.prices[-1], "medium": self.headline_price, "high": self.prices[0]}
+        return {
+            **dict.fromkeys(["none", "minimal", "low"], self.prices[-1]),
+            "medium": self.headline_price,
+            **dict.fromkeys(["high", "xhigh", "max"], self.prices[0]),
+        }
 
     @property
     def price_boundaries(self) -> list[float]:

@@ -74,6 +74,8 @@ class Segment:
     """All that the model read before it. These ids, and the log-probabilities, where the engine tells them."""
     logprobs: Sequence[float | None] | None = field(default=None, compare=False, repr=False)
     prompt_tokens: int = field(default=0, compare=False, repr=False)
+    details: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    """A server's `logprobs` and `prompt_logprobs`, for a client of the gateway that asked for them."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -140,6 +142,8 @@ class Request:
     """A lower limit for a sample that opens with one of these mode tokens."""
     may_continue: bool = False
     """A later request may go on from the sample, so its token ids are wanted."""
+    raw_prompt: str | Sequence[int] | None = None
+    """Text or token ids that the model reads in place of the chat, with no template."""
 
     def limit_for(self, text: str) -> int:
         return next(
@@ -150,6 +154,8 @@ class Request:
     def known_prompt_ids(self) -> list[int] | None:
         """The chat and the reply so far, as sampled: text can split into other tokens when it is read again."""
         written = self.so_far.after_prompt
+        if self.raw_prompt and not isinstance(self.raw_prompt, str):
+            return [*self.raw_prompt, *self.so_far.ids]
         if not written or written[0].prompt_ids is None or any(segment.ids is None for segment in written):
             return None
         return [*written[0].prompt_ids, *self.so_far.ids]

@@ -1,12 +1,14 @@
 """What the drivers need from whatever runs the model."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 from sys3.core.types import Failure, Request, Segment
 
-Listener = Callable[[str], bool]
-"""Takes each new piece of text, and says whether it wants more."""
+
+class Listener(Protocol):
+    def __call__(self, text: str, logprobs: Sequence[Any] = (), /) -> bool:
+        """Takes each new piece of text, and says whether it wants more."""
 
 
 class Engine(Protocol):
@@ -23,8 +25,8 @@ class Engine(Protocol):
 class LiveEngine(Protocol):
     """One request at a time from each of many callers."""
 
-    unsupported: frozenset[str]
-    """Sampling parameters that it cannot honour."""
+    honours: frozenset[str] | None
+    """The request parameters that it can honour. None: its server is the judge."""
 
     async def generate(self, request: Request, listener: Listener | None = None) -> Segment | Failure: ...
 

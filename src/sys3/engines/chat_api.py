@@ -6,7 +6,7 @@ from typing import Any
 
 from sys3.core.errors import UserError
 from sys3.core.modes import END_OF_THINKING
-from sys3.core.types import Author, FinishReason, Request, Segment, mode_token
+from sys3.core.types import FinishReason, Request, Segment, mode_token
 from sys3.engines.settings import EngineSettings
 
 VLLM_FIELDS = (
@@ -42,11 +42,11 @@ def _chat_fields(request: Request, plain: bool) -> dict[str, Any]:
 
 def request_call(request: Request, model: str, settings: EngineSettings) -> tuple[str, dict[str, Any]]:
     """The route and the body. A reply goes on from its token ids where the server has told them."""
-    ids, plain = request.known_prompt_ids, settings.plain_api
+    prompt, plain = request.known_prompt_ids or request.raw_prompt, settings.plain_api
     body = {
         "model": model,
-        **({"prompt": ids} if ids else _chat_fields(request, plain)),
-        "max_tokens" if ids else settings.max_tokens_field: request.max_tokens,
+        **({"prompt": prompt} if prompt else _chat_fields(request, plain)),
+        "max_tokens" if prompt else settings.max_tokens_field: request.max_tokens,
         "temperature": settings.temperature,
         "top_p": settings.top_p,
         # Without a 0, the server would apply the model's own.
@@ -54,16 +54,20 @@ def request_call(request: Request, model: str, settings: EngineSettings) -> tupl
         **request.sampling,
         "seed": request.seed,
     }
+    if prompt and body.get("logprobs"):
+        body["logprobs"] = body.pop("top_logprobs", 0)
+    if least := body.get("min_tokens"):
+        body["min_tokens"] = min(max(0, least - request.so_far.tokens), request.max_tokens)
     if plain:
         body["top_k"] = body["top_k"] or None
         if needed := {key: body[key] for key in VLLM_FIELDS if body.get(key)}:
             raise UserError(f"plain_api is set, but this request cannot do without {needed}.")
-    elif ids or request.may_continue or request.max_tokens_after:
+    elif request.known_prompt_ids or request.may_continue or request.max_tokens_after:
         body["return_token_ids"] = True
     for key, value in settings.extra_body.items():
         both_mappings = isinstance(value, dict) and isinstance(body.get(key), dict)
         body[key] = {**value, **body[key]} if both_mappings else value
-    return "completions" if ids else "chat/completions", {k: v for k, v in body.items() if v is not None}
+    return "completions" if prompt else "chat/completions", {k: v for k, v in body.items() if v is not None}
 
 
 def _generated_tokens(usage: Mapping[str, Any]) -> int | None:
@@ -79,6 +83,22 @@ def _generated_tokens(usage: Mapping[str, Any]) -> int | None:
     return tokens
 
 
+def _token_logprobs(told: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """In the chat route's form, whichever route told them: one reply may use both."""
+    if "tokens" not in told:
+        return told.get("content") or []
+
+    def entry(token: str, logprob: float | None) -> dict[str, Any]:
+        return {"token": token, "logprob": logprob, "bytes": list(token.encode(errors="replace"))}
+
+    return [
+        entry(token, logprob) | {"top_logprobs": [entry(*pair) for pair in (top or {}).items()]}
+        for token, logprob, top in zip(
+            told["tokens"], told["token_logprobs"], told["top_logprobs"], strict=True
+        )
+    ]
+
+
 @dataclass(slots=True)
 class Received:
     """A reply as it arrives, whole or in chunks."""
@@ -90,6 +110,8 @@ class Received:
     ids: list[int] = field(default_factory=list)
     prompt_ids: list[int] | None = None
     finish_reason: str | None = None
+    logprobs: list[dict[str, Any]] = field(default_factory=list)
+    prompt_logprobs: Any = None
 
     def add(self, reply: Mapping[str, Any]) -> str:
         """Returns the new content."""
@@ -114,6 +136,9 @@ class Received:
             self.tokens, self.prompt_tokens = _generated_tokens(usage), int(usage.get("prompt_tokens") or 0)
         self.ids += choice.get("token_ids") or ()
         self.prompt_ids = self.prompt_ids or reply.get("prompt_token_ids") or choice.get("prompt_token_ids")
+        if told := choice.get("logprobs"):
+            self.logprobs += _token_logprobs(told)
+        self.prompt_logprobs = reply.get("prompt_logprobs") or choice.get("prompt_logprobs")
         self.finish_reason = choice.get("finish_reason") or self.finish_reason
         return content or ""
 
@@ -131,5 +156,11 @@ class Received:
         # A server that lets a reply pass its cap must not make that mode look abler than it is.
         finish = FinishReason.LENGTH if tokens > request.max_tokens else finish
         return Segment(
-            text, tokens, finish, Author.MODEL, self.ids or None, self.prompt_ids, None, self.prompt_tokens
+            text,
+            tokens,
+            finish,
+            ids=self.ids or None,
+            prompt_ids=self.prompt_ids,
+            prompt_tokens=self.prompt_tokens,
+            details={"logprobs": self.logprobs, "prompt_logprobs": self.prompt_logprobs},
         )

@@ -49,7 +49,7 @@ class Client:
     The gateway's is not strict: it passes such a reply on, follows no redirect, and times only silence.
     """
 
-    unsupported: frozenset[str] = frozenset()
+    honours: frozenset[str] | None = None
 
     def __init__(self, url: str, key: str | None, settings: EngineSettings, strict: bool = True) -> None:
         self.url, self.model = url.rstrip("/"), settings.model_name_or_path or ""
@@ -182,6 +182,7 @@ class Client:
         async for block in response.content.iter_any():
             *lines, partial = (partial + block).split(b"\n")
             events = [line[5:].strip() for line in lines if line.startswith(b"data:")]
+            scored = len(received.logprobs)
             text = "".join(received.add(json.loads(data)) for data in events if data != b"[DONE]")
             if len(received.ids) > request.limit_for(received.content or ""):
                 received.finish_reason = FinishReason.LENGTH
@@ -189,7 +190,8 @@ class Client:
                 break
             heard += len(text)
             # With no count yet, reading on is cheaper for the key than being charged the reservation.
-            if not listener(text) and received.tokens is not None and not received.finish_reason:
+            wants_more = listener(text, received.logprobs[scored:])
+            if not wants_more and received.tokens is not None and not received.finish_reason:
                 response.close()
                 raise CallFailed(Failure("was stopped", Cause.ABANDONED))
         if not received.finish_reason:
@@ -207,6 +209,7 @@ class Client:
                     tokens=limit,
                     finish_reason=FinishReason.LENGTH,
                     ids=segment.ids[:limit],
+                    details={**segment.details, "logprobs": segment.details["logprobs"][:limit]},
                 )
         return segment
 

@@ -4,9 +4,9 @@ import asyncio
 import logging
 import sqlite3
 import time
-import uuid
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -15,18 +15,34 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from sys3.serving.gateway import Caller, Gateway
+from sys3.core.types import FinishReason
+from sys3.serving.gateway import Gateway
 from sys3.serving.keys import Keys
 from sys3.serving.metrics import Metrics
-from sys3.serving.protocol import Answer, ApiError, Chat, Envelope, event, parse_chat, refusal
-from sys3.serving.settings import ServeSettings
+from sys3.serving.protocol import Answer, ApiError, Chat, Parts
+from sys3.serving.replies import Caller
+from sys3.serving.steps import StopReason
 from sys3.serving.upkeep import Upkeep
+from sys3.serving.wire.chat import ChatCompletion
+from sys3.serving.wire.completions import Completion
+from sys3.serving.wire.envelope import Envelope, as_json
+from sys3.serving.wire.request import Front
+from sys3.serving.wire.responses import ModelResponse
 
 _log = logging.getLogger(__name__)
 _HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
     429: {"x-should-retry": "false"},  # the openai client would retry, which no budget gains from
 }
+_READ_IN_PLACE_BYTES = 1 << 15
+"""Checking a larger request would hold up the others, so a thread does it."""
+_GENERATING: dict[str, type[Envelope]] = {
+    "/v1/chat/completions": ChatCompletion,
+    "/v1/responses": ModelResponse,
+    "/v1/completions": Completion,
+}
+_Item = tuple[int, Parts] | list[Answer] | ApiError
+"""A piece of one choice, or how the request ended."""
 
 
 def _error_response(error: ApiError) -> Response:
@@ -48,36 +64,44 @@ async def _read_body(request: Request, limit: int) -> bytes:
     return bytes(body)
 
 
-async def _watch(request: Request, client: Caller) -> None:
+async def _watch(request: Request, clients: list[Caller]) -> None:
     await request.receive()  # after the body, the only message is the disconnect
-    client.left = True
+    for client in clients:
+        client.left = True
 
 
-async def _events(
-    first: str | Answer, rest: "asyncio.Queue[str | Answer | ApiError]", envelope: Envelope, chat: Chat
-) -> AsyncIterator[str]:
-    """Text that is already waiting goes out in one write."""
-    out, text, sent = envelope.delta(role="assistant", content=""), "", 0
-    item: str | Answer | ApiError = first
-    while isinstance(item, str):
-        text += item
+def _outcome(results: list[Answer | ApiError]) -> list[Answer] | ApiError:
+    """A choice that the budget no longer covers comes empty, so that the others, which are paid for, arrive."""
+    answers = [result for result in results if isinstance(result, Answer)]
+    errors = [result for result in results if isinstance(result, ApiError)]
+    if not errors:
+        return answers
+    if not answers or any(error.status != 429 for error in errors):
+        return min(errors, key=lambda error: error.status == 429)
+    empty = Answer(Parts(), FinishReason.LENGTH, 0, None, answers[0].price, 0, StopReason.BUDGET, 0)
+    return [result if isinstance(result, Answer) else empty for result in results]
+
+
+async def _events(item: _Item, rest: "asyncio.Queue[_Item]", envelope: Envelope) -> AsyncIterator[str]:
+    """What is already waiting goes out in one write."""
+    out = envelope.opening()
+    while isinstance(item, tuple):
+        out += envelope.piece(*item)
         if rest.empty():
-            yield out + envelope.delta(content=text[sent:])
-            out, sent = "", len(text)
+            yield out
+            out = ""
         item = await rest.get()
-    unsent = (item.text if isinstance(item, Answer) else text)[sent:]
-    out += envelope.delta(content=unsent) if unsent else ""
-    yield out + (envelope.ending(item, chat.include_usage) if isinstance(item, Answer) else event(item.body))
+    yield out + (envelope.failure(item) if isinstance(item, ApiError) else envelope.ending(item))
 
 
 class _Routes:
-    def __init__(self, gateway: Gateway, keys: Keys, model_name: str, settings: ServeSettings) -> None:
+    def __init__(self, gateway: Gateway, keys: Keys, front: Front) -> None:
         self._gateway = gateway
         self._keys = keys
-        self._model_name = model_name
-        self._settings = settings
+        self._front = front
+        self._settings = front.settings
         self._metrics = Metrics()
-        self._upkeep = Upkeep(settings, self._metrics)
+        self._upkeep = Upkeep(front.settings, self._metrics)
         self._started = int(time.time())
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -115,50 +139,66 @@ class _Routes:
             _log.exception("request %s failed", id)
             return ApiError(500, "internal_error", f"The gateway failed on request {id}.")
 
-    async def chat(self, request: Request) -> Response:
+    async def generate(self, route: type[Envelope], request: Request) -> Response:
         name = self._account(request)
         raw = await _read_body(request, self._settings.max_request_bytes)
-        rules = self._gateway.rules
-        chat = parse_chat(raw, rules, self._model_name, self._settings.think_or_answer)
-        for param in self._gateway.engine.unsupported & chat.sampling.keys():
-            raise refusal(param, "is not supported by the transformers engine.", "unsupported_parameter")
+        if len(raw) > _READ_IN_PLACE_BYTES:
+            envelope = await asyncio.to_thread(route.read, raw, self._front)
+        else:
+            envelope = route.read(raw, self._front)
 
-        id = f"chatcmpl-{uuid.uuid4().hex}"
-        queue: asyncio.Queue[str | Answer | ApiError] = asyncio.Queue()
-        client = Caller(queue.put_nowait if chat.stream else None)
+        queue: asyncio.Queue[_Item] = asyncio.Queue()
+
+        def send(index: int, piece: Parts) -> None:
+            queue.put_nowait((index, piece))
+
+        clients = [Caller(partial(send, i) if envelope.stream else None) for i in range(len(envelope.chats))]
 
         async def serve() -> None:
-            result = await self._answer(name, id, chat, client)
-            self._metrics.count(result)
-            queue.put_nowait(result)
+            """Each choice is a request of its own in the ledger."""
+            work = [
+                self._answer(name, f"{envelope.id}-{index}" if index else envelope.id, chat, client)
+                for index, (chat, client) in enumerate(zip(envelope.chats, clients, strict=True))
+            ]
+            results = await asyncio.gather(*work) if work[1:] else [await work[0]]
+            for result in results:
+                self._metrics.count(result)
+            queue.put_nowait(_outcome(results))
 
         # A task of its own, so that neither a slow nor a vanished client holds up the ledger.
         self._spawn(serve())
-        self._spawn(_watch(request, client))
+        self._spawn(_watch(request, clients))
         # Waiting for the first text lets an early failure have its own status, even in a stream.
         first = await queue.get()
         if isinstance(first, ApiError):
-            return _error_response(first)
-        envelope = Envelope(id, self._model_name, rules.setup.model_version)
-        if isinstance(first, Answer) and not chat.stream:
-            return JSONResponse(envelope.whole(first))
-        return StreamingResponse(_events(first, queue, envelope, chat), media_type="text/event-stream")
+            return _error_response(envelope.named(first))
+        if isinstance(first, list) and not envelope.stream:
+            return Response(as_json(envelope.whole(first)), media_type="application/json")
+        return StreamingResponse(_events(first, queue, envelope), media_type="text/event-stream")
 
     async def feedback(self, request: Request) -> Response:
         name = self._account(request)
         raw = await _read_body(request, self._settings.max_request_bytes)
         return JSONResponse(await self._upkeep.feedback(name, raw))
 
-    async def models(self, request: Request) -> Response:
-        self._account(request)
+    def _model(self) -> dict[str, Any]:
         regulator = self._gateway.rules.setup.regulator
         sys3 = {
             "modes": list(self._gateway.rules.modes),
             "prices": regulator.prices,
             "headline_price": regulator.headline_price,
         }
-        model = {"id": self._model_name, "object": "model", "created": self._started, "owned_by": "sys3"}
-        return JSONResponse({"object": "list", "data": [model | {"sys3": sys3}]})
+        model = {"id": self._front.model_name, "object": "model", "created": self._started}
+        return model | {"owned_by": "sys3", "sys3": sys3}
+
+    async def models(self, request: Request) -> Response:
+        self._account(request)
+        return JSONResponse({"object": "list", "data": [self._model()]})
+
+    async def model(self, request: Request) -> Response:
+        self._account(request)
+        self._front.check_model(request.path_params["name"])
+        return JSONResponse(self._model())
 
     async def health(self) -> Response:
         await self._upkeep.check_ledger()
@@ -171,23 +211,27 @@ class _Routes:
 
     async def on_error(self, request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
-            routes = "POST /v1/chat/completions and /v1/feedback, and GET /v1/models, /health and /metrics"
+            routes = (
+                f"POST {', '.join(_GENERATING)} and /v1/feedback, and GET /v1/models, /health and /metrics"
+            )
             error = ApiError(error.status_code, "unknown_route", f"{error.detail}. The routes are {routes}.")
         assert isinstance(error, ApiError)
         self._metrics.count(error)
         return _error_response(error)
 
 
-def create_app(gateway: Gateway, keys: Keys, model_name: str, settings: ServeSettings) -> FastAPI:
-    routes = _Routes(gateway, keys, model_name, settings)
+def create_app(gateway: Gateway, keys: Keys, front: Front) -> FastAPI:
+    routes = _Routes(gateway, keys, front)
     app = FastAPI(
         lifespan=routes.lifespan,
         openapi_url=None,
         exception_handlers={ApiError: routes.on_error, HTTPException: routes.on_error},
     )
-    app.post("/v1/chat/completions")(routes.chat)
+    for path, route in _GENERATING.items():
+        app.add_route(path, partial(routes.generate, route), ["POST"])
     app.post("/v1/feedback")(routes.feedback)
     app.get("/v1/models")(routes.models)
+    app.get("/v1/models/{name:path}")(routes.model)
     app.get("/health")(routes.health)
     app.get("/metrics")(routes.metrics)
     return app

@@ -70,7 +70,7 @@ class Reading:
     vote: int | None = None
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Call:
     act: Act
     observe: Observe
@@ -110,7 +110,27 @@ class Episode:
         self.last = step
 
     def _full_cost(self, mode: str | None) -> int:
-        return self.rules.modes[mode].max_tokens + 1 if mode else self.rules.setup.regulator.max_reply_tokens
+        cap = self.rules.modes[mode].max_tokens + 1 if mode else self.rules.setup.regulator.max_reply_tokens
+        return cap + self.ask.answer_tokens
+
+    def _least_cost(self, name: str | None) -> int:
+        """A first call takes what is left, since most replies are far below the cap. A later one must end in an
+        answer, which a mode with a budget does after its mode token and one token of reasoning."""
+        if not self.calls:
+            return 1 + (name is not None)
+        budget = self.rules.modes[name].budget if name else None
+        return self._full_cost(name) - (budget or 1) + 1
+
+    def lowered_limit(self, call: Call) -> dict[str, Any] | None:
+        """How the key's balance or a cap held `call` below the client's limit, if one did."""
+        asked, tokens = self.ask.max_tokens, call.act.tokens
+        before = sum(earlier.observe.charged for earlier in self.calls[: self.calls.index(call)])
+        cap = self._full_cost(self.split(call)[0] if self.ask.answer_tokens == 0 else call.act.mode)
+        if tokens < cap and before + tokens != asked:
+            return {"asked": asked, "applied": before + tokens, "by": "budget"}
+        if asked and cap < asked and not self.ask.think_or_answer:
+            return {"asked": asked, "applied": cap, "by": "cap"}
+        return None
 
     def act(self, account: Account) -> Act | None:
         """The next call. None means wait: only other calls' reservations stand in the way."""
@@ -120,9 +140,7 @@ class Episode:
             StopReason.BUDGET: account.budget,
             StopReason.MAX_TOKENS: self.ask.max_tokens and self.ask.max_tokens - self.tokens,
         }
-        # A first call takes what is left, since most replies are far below the cap. A later one that
-        # could be cut short is not the sample that was appraised.
-        least = tokens if self.calls else 1 + (mode is not None)
+        least = self._least_cost(mode)
         for reason, left in limits.items():
             if left is not None and left < least:
                 return Act(mode=mode, tokens=tokens, refused=reason)
@@ -192,7 +210,8 @@ class Episode:
         cut_short = call.observe.finish_reason == FinishReason.LENGTH
         at_own_cap = call.observe.ending and call.observe.charged < call.act.tokens
         if cut_short and not at_own_cap and call.act.tokens < self._full_cost(call.act.mode):
-            return StopReason.MAX_TOKENS if call.act.tokens == self.ask.max_tokens else StopReason.BUDGET
+            allowed = self.tokens - call.observe.charged + call.act.tokens
+            return StopReason.MAX_TOKENS if allowed == self.ask.max_tokens else StopReason.BUDGET
         return call.observe.error or (None if self.ask.think_or_answer else StopReason.SINGLE_PASS)
 
     def reflect(self, reading: Reading, halt: StopReason | None = None) -> Reflect:

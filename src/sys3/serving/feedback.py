@@ -67,7 +67,10 @@ def _so_far(store: Store, name: str, said: Said) -> list[Feedback]:
         known = [each for each in store.feedback(said.id) if each.reply.account == name] if is_id else []
         if any(store.is_open(request) for request in {entry.request for entry in entries}):
             raise ApiError(409, "reply_not_finished", "That reply is still being written.", "id")
-    fresh = [Feedback(reply, 0) for reply in replies(entries)]
+    served = list(replies(entries))
+    # The choices of one reply share a chat, which is stored with the first.
+    chat = next((reply.messages for reply in served if reply.messages), None)
+    fresh = [Feedback(replace(reply, messages=chat), 0) for reply in served]
     choices = {_index(said.id, each.reply.request): each for each in [*fresh, *known]}
     if not choices:
         # Another key's reply gets the same words, so that they tell nothing of it.

@@ -7,50 +7,37 @@ reservation is settled.
 import asyncio
 import random
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
+from typing import Any, cast
 
-from sys3.core.regulator import Regulator
-from sys3.core.types import Cause, Ending, Failure, Trajectory
-from sys3.engines.base import LiveEngine
+from sys3.core.errors import UserError
+from sys3.core.modes import END_OF_THINKING
+from sys3.core.types import Author, Cause, Ending, Failure, Request, Segment, Trajectory
+from sys3.engines.base import Listener, LiveEngine
+from sys3.engines.client import CallFailed
 from sys3.rollout.live import roll_out_live
 from sys3.rollout.machine import Cues, Rollout
+from sys3.rollout.served import Constrained, Untemplated
 from sys3.serving.episode import Episode, Rules
 from sys3.serving.ledger import Refusals
 from sys3.serving.protocol import Answer, ApiError, Chat, engine_error
 from sys3.serving.replay import close_abandoned
+from sys3.serving.replies import Caller, Layout, Relay, details
 from sys3.serving.steps import Act, Reflect, StopReason
 from sys3.serving.store import Store
+from sys3.serving.tool_calls import CALL_START
 
 
-@dataclass(slots=True)
-class Caller:
-    send: Callable[[str], None] | None = None
-    """Takes the answer's text piece by piece, where that is possible."""
-    left: bool = False
+class _Tap:
+    """The engine of a constrained rollout, which says when the answer begins."""
 
+    def __init__(self, engine: LiveEngine, rollout: Constrained, relay: Relay) -> None:
+        self._engine, self._rollout, self._relay = engine, rollout, relay
 
-class _Relay:
-    """Passes a reply on as it is written, without its mode token."""
-
-    def __init__(
-        self,
-        regulator: Regulator,
-        client: Caller,
-    ) -> None:
-        self._regulator = regulator
-        self._client = client
-        self._held: str | None = ""
-
-    def __call__(self, text: str) -> bool:
-        if self._held is not None:
-            held = self._held = self._held + text
-            if any(mode.token != held and mode.token.startswith(held) for mode in self._regulator.modes):
-                return not self._client.left
-            self._held, text = None, self._regulator.split_reply(held)[1]
-        if text and self._client.send:
-            self._client.send(text)
-        return not self._client.left
+    async def generate(self, request: Request, listener: Listener | None = None) -> Segment | Failure:
+        if self._rollout.constrains(request):
+            self._relay.begin_answer()
+        return await self._engine.generate(request, listener)
 
 
 def _exhausted(name: str) -> ApiError:
@@ -62,7 +49,8 @@ class Gateway:
     def __init__(self, rules: Rules, store: Store, engine: LiveEngine, cues: Cues, store_text: bool) -> None:
         self.rules = rules
         self.engine = engine
-        self._cues = cues
+        self._cues = dict(cues)
+        self._learning_cues = asyncio.Lock()
         self._store = store
         self._store_text = store_text
         self._queues: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -92,8 +80,7 @@ class Gateway:
             self._has_abandoned = False
 
     async def _answer(self, name: str, id: str, chat: Chat, client: Caller) -> Answer | ApiError:
-        sampling = self.rules.sampling | chat.sampling
-        prompt = {"messages": chat.messages, "user": chat.user, **sampling} if self._store_text else None
+        prompt = self._stored_prompt(chat) if self._store_text and not chat.repeat else None
         with self._store.transaction():
             account = self._store.account(name)
             think = self.rules.think(account, chat.ask, random.random(), prompt)
@@ -101,15 +88,29 @@ class Gateway:
             if self._refusals.is_repeat(account, episode.act(account)):
                 return _exhausted(name)
             self._store.append(name, id, think)
+        relay = Relay(Layout(self.rules.setup.regulator, chat), client)
         results: list[tuple[Trajectory, Failure | None]] = []
         while True:
             act = await self._act(name, id, episode, client)
             if act and not act.refused:
-                results.append(await self._call(episode, act, chat, client))
+                results.append(await self._call(episode, act, chat, relay))
                 self._observe(name, id, episode, *results[-1])
             reflect = await self._reflect(name, id, episode, client)
             if reflect.stop:
-                return self._result(name, episode, reflect, results)
+                result = self._result(name, episode, reflect, results, relay.layout)
+                if isinstance(result, Answer):
+                    relay.catch_up(result.parts)
+                return result
+
+    def _stored_prompt(self, chat: Chat) -> dict[str, Any]:
+        further = {
+            "prompt": chat.raw_prompt,
+            "prefix": chat.prefix,
+            "constraint": chat.constraint,
+            "template_kwargs": chat.template_kwargs,
+        }
+        given = {key: value for key, value in further.items() if value}
+        return self.rules.sampling | chat.sampling | given | {"messages": chat.messages, "user": chat.user}
 
     async def _act(self, name: str, id: str, episode: Episode, client: Caller) -> Act | None:
         """Reserve the next call, waiting in turn while other calls hold the budget."""
@@ -127,12 +128,16 @@ class Gateway:
                 await self._settled[name].wait()
         return None
 
-    async def _call(
-        self, episode: Episode, act: Act, chat: Chat, client: Caller
-    ) -> tuple[Trajectory, Failure | None]:
-        regulator, sampling = self.rules.setup.regulator, dict(chat.sampling)
-        seed = sampling.pop("seed", None)
-        rollout = Rollout.priced(
+    def _rollout(self, episode: Episode, act: Act, chat: Chat, sampling: dict[str, Any]) -> Rollout:
+        regulator, kind = self.rules.setup.regulator, Rollout
+        more: dict[str, Any] = {}
+        if chat.raw_prompt:
+            kind, more = Untemplated, {"raw_prompt": chat.raw_prompt}
+        elif chat.constraint:
+            kind, more = Constrained, {"constraint": chat.constraint}
+            if chat.tools:
+                more |= {"lead_in": f"{CALL_START}\n"} if chat.tools.forced else {"unless": CALL_START}
+        rollout = kind.priced(
             chat.messages,
             episode.price,
             regulator.modes,
@@ -141,21 +146,61 @@ class Gateway:
             task=regulator.task,
             sampling=sampling,
             max_tokens=act.tokens,
+            **more,
         )
-        # The same seed would give the same vote again.
-        seed = None if seed is None else (seed + len(episode.calls)) % 2**63
+        if chat.template_kwargs:
+            rollout = replace(rollout, template_kwargs={**chat.template_kwargs, **rollout.template_kwargs})
+        if chat.prefix:
+            # The client wrote it, so it is free like the rest of the prompt.
+            segments = (*rollout.opening.segments, Segment(chat.prefix, 0, author=Author.FORCED))
+            rollout = replace(rollout, opening=replace(rollout.opening, segments=segments))
+        return rollout
+
+    async def _learn_cues(self, texts: set[str]) -> Failure | None:
+        """Those that only some requests need, at the first of them: not every server can continue a reply."""
+        try:
+            async with self._learning_cues:
+                for text in texts - self._cues.keys():
+                    self._cues[text] = await self.engine.cue(text, {})
+        except CallFailed as error:
+            return replace(error.failure, text="", tokens=0)
+        except UserError:
+            return Failure("it cannot continue a reply, which this request needs.", Cause.STATUS, 400)
+        return None
+
+    async def _call(
+        self, episode: Episode, act: Act, chat: Chat, relay: Relay
+    ) -> tuple[Trajectory, Failure | None]:
+        sampling = dict(chat.sampling)
+        seed = sampling.pop("seed", None)
+        needed = set()
+        if chat.reasoning_field and any(mode.thinking for mode in self.rules.modes.values()):
+            # Thinking is counted up to the id of its closing tag.
+            sampling["return_token_ids"], needed = True, {END_OF_THINKING}
+        if self.engine.honours:
+            sampling = {key: value for key, value in sampling.items() if key in self.engine.honours}
+        rollout, engine = self._rollout(episode, act, chat, sampling), self.engine
+        if isinstance(rollout, Constrained):
+            needed |= rollout.cue_texts
+        if not needed <= self._cues.keys() and (failure := await self._learn_cues(needed)):
+            return rollout.opening, failure
+        # The same seed would give the same choice, or the same vote, again.
+        seed = None if seed is None else (seed + len(episode.calls) + (chat.repeat << 16)) % 2**63
         # With think-or-answer, no reply is known to be the answer until the end.
-        live = client.send is not None and not chat.ask.think_or_answer
-        return await roll_out_live(
-            self.engine, rollout, self._cues, seed, _Relay(regulator, client) if live else None
-        )
+        if relay.client.send is None or chat.ask.think_or_answer:
+            return await roll_out_live(engine, rollout, self._cues, seed, None)
+        relay.follow(rollout.opening)
+        if isinstance(rollout, Constrained):
+            engine = cast(LiveEngine, _Tap(engine, rollout, relay))
+        return await roll_out_live(engine, rollout, self._cues, seed, relay)
 
     def _observe(
         self, name: str, id: str, episode: Episode, reply: Trajectory, failure: Failure | None
     ) -> None:
         text = Trajectory(reply.after_prompt).text
         if failure is None:
-            step = episode.observe(text, reply.tokens, reply.segments[-1].finish_reason, None, reply.ending)
+            finish = reply.finish_reason if episode.ask.answer_tokens else reply.segments[-1].finish_reason
+            step = episode.observe(text, reply.tokens, finish, None, reply.ending)
         else:
             left = failure.cause == Cause.ABANDONED
             # A forced mode token is free if the model never ran.
@@ -182,22 +227,29 @@ class Gateway:
         return step
 
     def _result(
-        self, name: str, episode: Episode, last: Reflect, results: list[tuple[Trajectory, Failure | None]]
+        self,
+        name: str,
+        episode: Episode,
+        last: Reflect,
+        results: list[tuple[Trajectory, Failure | None]],
+        layout: Layout,
     ) -> Answer | ApiError:
         if last.best_call is not None:
-            call = episode.calls[last.best_call]
-            mode, text = episode.split(call)
+            call, (reply, _) = episode.calls[last.best_call], results[last.best_call]
             return Answer(
-                text=text,
+                parts=layout.whole(reply),
                 finish_reason=str(call.observe.finish_reason),
                 # A forced mode token was sent in the prompt, but counts as part of the reply.
                 prompt_tokens=max(0, results[0][0].after_prompt[0].prompt_tokens - bool(episode.ask.mode)),
-                mode=mode,
+                mode=episode.split(call)[0],
                 price=episode.price,
                 tokens=episode.tokens,
                 stop_reason=str(last.stop),
                 calls=len(episode.calls),
                 forced=call.observe.ending == Ending.FORCED,
+                reasoning_tokens=layout.reasoning_tokens(reply, self._cues.get(END_OF_THINKING)),
+                lowered_limit=episode.lowered_limit(call),
+                details=details(layout.chat, reply),
             )
         if last.stop == StopReason.BUDGET:
             return _exhausted(name)

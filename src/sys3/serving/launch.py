@@ -36,6 +36,8 @@ from sys3.serving.replay import close_abandoned
 from sys3.serving.settings import ServeSettings
 from sys3.serving.steps import Setup
 from sys3.serving.store import open_store
+from sys3.serving.tool_calls import template_shows_tools
+from sys3.serving.wire.request import Front
 
 SHUTDOWN_GRACE_SECONDS = 30
 
@@ -153,7 +155,8 @@ def serve(settings: ServeSettings) -> None:
             engine = stack.enter_context(_own_engine(settings, export, rules, upstream_key))
         cues = run_and_close(engine, _cues(engine, rules.setup.regulator))
         model_name = settings.served_model_name or model_name
-        app = create_app(Gateway(rules, store, engine, cues, settings.store_text), keys, model_name, settings)
+        front = Front(rules, model_name, settings, engine.honours, template_shows_tools(export))
+        app = create_app(Gateway(rules, store, engine, cues, settings.store_text), keys, front)
         # The trace is the record of requests. An access log would also keep any key put in a URL.
         config = uvicorn.Config(
             app, log_level="warning", access_log=False, timeout_graceful_shutdown=SHUTDOWN_GRACE_SECONDS

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from jinja2 import TemplateError
@@ -17,7 +18,7 @@ from sys3.engines.transformers import TransformersEngine
 class LocalEngine:
     """Requests that arrive while one batch runs make up the next. A segment comes whole, never in pieces."""
 
-    unsupported = frozenset({"stop", "frequency_penalty", "presence_penalty"})
+    honours: frozenset[str] | None = frozenset({"temperature", "top_p", "top_k", "min_p", "seed"})
 
     def __init__(self, engine: TransformersEngine) -> None:
         self._engine = engine
@@ -37,31 +38,38 @@ class LocalEngine:
             listener(segment.text)
         return result.result()
 
-    def _refusal(self, request: Request) -> Failure | None:
-        """Checked one by one, so that a bad prompt cannot fail the batch that it shares."""
+    def _checked(self, request: Request) -> Request | Failure:
+        """With its prompt as token ids. One by one, so that a bad prompt cannot fail the batch that it shares."""
         if request.so_far.after_prompt:
-            return None
+            return request
+        tokenizer, raw = self._engine.tokenizer, request.raw_prompt
         try:
-            length = len(prompt_ids(self._engine.tokenizer, [request])[0])
+            ids = (
+                tokenizer.encode(raw) if isinstance(raw, str) else raw or prompt_ids(tokenizer, [request])[0]
+            )
         except TemplateError as error:
             return Failure(f"does not fit the chat template: {error}", Cause.BAD_PROMPT, code="invalid_value")
-        if length > (limit := self._engine.settings.max_prompt_tokens):
-            reason = f"takes {length} tokens; the limit is {limit}."
+        if not ids or max(ids) >= len(tokenizer):
+            return Failure(
+                "must be tokens of the model's vocabulary.", Cause.BAD_PROMPT, code="invalid_value"
+            )
+        if len(ids) > (limit := self._engine.settings.max_prompt_tokens):
+            reason = f"takes {len(ids)} tokens; the limit is {limit}."
             return Failure(reason, Cause.BAD_PROMPT, code="context_length_exceeded")
-        return None
+        return replace(request, raw_prompt=ids)
 
     def _run(self, requests: Sequence[Request]) -> dict[int, Segment | Failure]:
         results: dict[int, Segment | Failure] = {}
-        batches = defaultdict(list)
-        for index, request in enumerate(requests):
-            if refusal := self._refusal(request):
-                results[index] = refusal
+        batches: defaultdict[int | None, dict[int, Request]] = defaultdict(dict)
+        for index, request in enumerate(map(self._checked, requests)):
+            if isinstance(request, Failure):
+                results[index] = request
             else:
                 # A seed gives the same reply again only in a batch of its own.
-                batches[None if request.seed is None else index].append(index)
+                batches[None if request.seed is None else index][index] = request
         for batch in batches.values():
             try:
-                samples = self._engine.generate([requests[index] for index in batch])
+                samples = self._engine.generate(list(batch.values()))
             except Exception:
                 logging.getLogger(__name__).exception("generation failed")
                 samples = [Failure("failed; see the log", tokens=None)] * len(batch)

@@ -41,6 +41,10 @@ class ServeSettings(Settings):
     """Prune steps older than this, at the start and every hour. Feedback is kept."""
     max_request_bytes: PositiveInt = 1 << 20
     """A larger request is refused."""
+    max_messages: PositiveInt = 2048
+    """A chat with more messages is refused."""
+    reasoning_field: bool = False
+    """Send thinking in a reply's `reasoning`, apart from its `content`, and count it in `usage`."""
     upstream_timeout: PositiveFloat = 600
     """Seconds of silence from vLLM after which a call has failed."""
     engine: Literal["auto", "vllm", "transformers"] = "auto"

@@ -47,6 +47,8 @@ class Ask(Record):
     think_or_answer: bool = False
     lang: str = "en"
     """Decides whether 1.250 and 1250 are one answer."""
+    answer_tokens: int = 0
+    """Room past the mode's cap, for an answer that must fit a schema."""
 
 
 class Grant(Record):

@@ -1,0 +1,177 @@
+"""Divides what the model wrote into what a client gets: reasoning, content and tool calls, with no mode token.
+
+One function divides a reply so far and a whole one, so a stream always adds up to the whole reply.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sys3.core.modes import END_OF_THINKING, Mode
+from sys3.core.regulator import Regulator
+from sys3.core.types import Author, FinishReason, Segment, Trajectory, mode_token
+from sys3.rollout.served import START_OF_THINKING, Answered
+from sys3.serving.protocol import Chat, Parts
+from sys3.serving.tool_calls import CALL_START, read_call, read_calls
+
+
+@dataclass(slots=True)
+class Caller:
+    send: Callable[[Parts], None] | None = None
+    """Takes the answer piece by piece."""
+    left: bool = False
+
+
+def _before(text: str, tag: str, is_whole: bool) -> str:
+    """Up to the tag, or up to what may yet turn out to be the tag."""
+    head, found, _ = text.partition(tag)
+    start = -1 if found or is_whole else text.rfind("<", -len(tag))
+    return text[:start] if start >= 0 and tag.startswith(text[start:]) else head
+
+
+class Layout:
+    def __init__(self, regulator: Regulator, chat: Chat) -> None:
+        self._regulator, self.chat = regulator, chat
+        self._top = chat.sampling.get("top_logprobs", 0)
+
+    def _after_mode(self, text: str, forced: str | None) -> tuple[Mode | None, str]:
+        return self._regulator.split_reply(mode_token(forced) + text if forced else text)
+
+    def _thinks(self, mode: Mode | None, text: str) -> bool:
+        """Some templates open the thinking themselves, so a mode that thinks needs no opening tag."""
+        begun = self.chat.prefix
+        opened = (begun + text[:40]).lstrip().startswith(START_OF_THINKING)
+        return (opened or (mode is not None and mode.thinking)) and END_OF_THINKING not in begun
+
+    def divide(
+        self, text: str, forced: str | None, answer: str | None, finish: FinishReason | None = None
+    ) -> Parts:
+        """`answer` is the constrained generation after `text`. With no `finish`, more is to come."""
+        chat, is_whole = self.chat, finish is not None
+        if chat.raw_prompt:
+            return Parts(text)
+        mode, text = self._after_mode(text, forced)
+        if not (is_whole or mode) and any(each.token.startswith(text) for each in self._regulator.modes):
+            return Parts()
+        if not (chat.reasoning_field or chat.constraint or chat.tools):
+            return Parts(text)
+        if not is_whole and answer is None and START_OF_THINKING.startswith(text.lstrip()):
+            return Parts()
+
+        thinks, reasoning, kept = self._thinks(mode, text), "", ""
+        if thinks:
+            reasoning = _before(text.lstrip().removeprefix(START_OF_THINKING), END_OF_THINKING, is_whole)
+            thought, closed, rest = text.partition(END_OF_THINKING)
+            if not (chat.reasoning_field or chat.constraint):
+                kept = thought + closed
+            elif not closed and finish == FinishReason.STOP:
+                rest = reasoning  # it never closed its thinking, so the answer is in there
+            text = rest
+        elif chat.constraint:
+            reasoning = _before(text, CALL_START, is_whole)
+        reasoning = reasoning if chat.reasoning_field and chat.show_reasoning else ""
+
+        if chat.tools and chat.tools.forced:
+            call = read_call(answer) if is_whole and answer else None
+            return Parts("", reasoning, tool_calls=[call] if call else ())
+        if answer is not None or not chat.tools:
+            return Parts((answer or "") if chat.constraint else text, reasoning)
+        text, calls = read_calls(text) if is_whole else (_before(text, CALL_START, False), [])
+        calls = calls if chat.tools.parallel else calls[:1]
+        return Parts("" if chat.constraint else kept + text, reasoning, tool_calls=calls)
+
+    def shown(self, logprobs: Sequence[Any], is_start: bool) -> Sequence[Any]:
+        """Without the mode token's, as the text is, and with as many rivals as were asked for."""
+        if self.chat.raw_prompt or not logprobs:
+            return logprobs
+        skipped = is_start and any(logprobs[0]["token"] == mode.token for mode in self._regulator.modes)
+        top = None if self._top < 0 or "logprob_token_ids" in self.chat.sampling else self._top
+        return [entry | {"top_logprobs": entry["top_logprobs"][:top]} for entry in logprobs[skipped:]]
+
+    def whole(self, reply: Trajectory) -> Parts:
+        free, scored, answer = reply.after_prompt, reply.after_prompt, None
+
+        if self.chat.constraint:
+            scored = ()
+        if isinstance(reply, Answered):
+            free, scored, answer = free[:-1], free[-1:], free[-1].text
+        parts = self.divide(Trajectory(free).text, self.forced(reply), answer, reply.finish_reason)
+        logprobs = [entry for segment in scored for entry in segment.details.get("logprobs", ())]
+        return parts._replace(logprobs=self.shown(logprobs, True)) if logprobs else parts
+
+    def reasoning_tokens(self, reply: Trajectory, closing: Segment | None) -> int:
+        """All up to the content, the mode token and the tags included."""
+        if not self.chat.reasoning_field:
+            return 0
+        if self.chat.constraint:
+            return reply.tokens - (reply.segments[-1].tokens if isinstance(reply, Answered) else 0)
+        written = Trajectory(reply.after_prompt)
+        if not self._thinks(*self._after_mode(written.text, self.forced(reply))):
+            return 0
+        if END_OF_THINKING not in written.text:
+            return reply.tokens
+        ids, before = written.ids, reply.tokens - written.tokens
+        if closing and closing.ids and len(closing.ids) == 1 and closing.ids[0] in ids:
+            return before + ids.index(closing.ids[0]) + 1
+        # The tag is no token of its own, or the server tells no ids: the tokens are shared by length.
+        share = (written.text.index(END_OF_THINKING) + len(END_OF_THINKING)) / len(written.text)
+        return before + round(written.tokens * share)
+
+    @staticmethod
+    def forced(reply: Trajectory) -> str | None:
+        """The mode whose token went in the prompt."""
+        return reply.mode if reply.segments and reply.segments[0].author == Author.FORCED else None
+
+
+def details(chat: Chat, reply: Trajectory) -> dict[str, Any]:
+    first, told = reply.after_prompt[0], dict[str, Any]()
+    if chat.sampling.get("return_token_ids"):
+        told |= {"token_ids": reply.ids, "prompt_token_ids": first.prompt_ids}
+    if "prompt_logprobs" in chat.sampling:
+        told["prompt_logprobs"] = first.details.get("prompt_logprobs")
+    return told
+
+
+class Relay:
+    """A Listener that passes a reply on as it is written."""
+
+    def __init__(self, layout: Layout, client: Caller) -> None:
+        self.layout, self.client = layout, client
+        self._opening, self._forced = "", ""
+        self._text, self._logprobs = "", list[Any]()
+        self._answer: str | None = None
+        self._sent = (0, 0, 0)
+
+    def follow(self, opening: Trajectory) -> None:
+        """It hears the opening first, which is not for the client."""
+        self._opening, self._forced = opening.text, opening.mode or ""
+
+    def begin_answer(self) -> None:
+        self._answer = ""
+
+    def __call__(self, text: str, logprobs: Sequence[Any] = (), /) -> bool:
+        if self._opening:
+            text, self._opening = text.removeprefix(self._opening), ""
+        if logprobs and (self._answer is not None or not self.layout.chat.constraint):
+            self._logprobs += self.layout.shown(logprobs, not self._text)
+        if self._answer is None:
+            self._text += text
+        else:
+            self._answer += text
+        parts = self.layout.divide(self._text, self._forced, self._answer)
+        self.catch_up(parts._replace(logprobs=self._logprobs) if self._logprobs else parts)
+        return not self.client.left
+
+    def catch_up(self, parts: Parts) -> None:
+        """Send what the client has not had yet."""
+        text, reasoning, logprobs = self._sent
+        piece = Parts(
+            parts.text[text:], parts.reasoning[reasoning:], parts.logprobs[logprobs:], parts.tool_calls
+        )
+        if self.client.send and any(piece):
+            self._sent = (
+                text + len(piece.text),
+                reasoning + len(piece.reasoning),
+                logprobs + len(piece.logprobs),
+            )
+            self.client.send(piece)

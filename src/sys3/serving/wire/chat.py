@@ -1,0 +1,258 @@
+"""POST /v1/chat/completions."""
+
+from typing import Annotated, Any, Literal, cast
+
+from pydantic import Discriminator, Field, Tag, model_validator
+
+from sys3.core.types import FinishReason, Message
+from sys3.serving.protocol import Answer, Chat, Parts, Tools, refusal, short
+from sys3.serving.steps import Ask
+from sys3.serving.tool_calls import as_text, call_schema, with_tools, written_call
+from sys3.serving.wire.envelope import Choices
+from sys3.serving.wire.request import LEAST_ANSWER_TOKENS, Body, Front, Wire, one_of, thinks_again, validated
+from sys3.tasks.grading.language import language_of
+
+_Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+_TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_ROLES = {"developer": "system", "function": "tool"}
+_THE_TEMPLATES_OWN = {"messages", "conversation", "tools", "chat_template", "tokenize"}
+_THE_TEMPLATES_OWN |= {"add_generation_prompt", "continue_final_message"}
+
+
+class _Function(Wire):
+    name: str = Field(min_length=1)
+    arguments: str = ""
+    parameters: dict[str, Any] | None = None
+
+
+class _Tool(Wire):
+    """A tool, a call of one, or the choice of one."""
+
+    type: Literal["function"] = "function"
+    function: _Function
+
+
+_ToolChoice = Annotated[
+    Annotated[_Tool, Tag("[named]")] | Annotated[Literal["none", "auto", "required"], Tag("[word]")],
+    Discriminator(lambda value: "[word]" if isinstance(value, str) else "[named]"),
+]
+
+
+class _Message(Wire):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: str
+    name: str | None = None
+    tool_calls: list[_Tool] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _join_parts(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        parts = values.get("content")
+        if parts is None and values.get("role") == "assistant":
+            parts = []
+        if not isinstance(parts, list):
+            return values
+        texts = []
+        for part in parts:
+            kind = part.get("type") if isinstance(part, dict) else part
+            text = part.get(_TEXT_KEYS.get(str(kind))) if isinstance(part, dict) else None
+            if not isinstance(text, str):
+                raise ValueError(f"has a content part of type {short(kind)}; the model reads only text")
+            texts.append(text)
+        return {**values, "content": "\n".join(texts)}
+
+    @property
+    def turn(self) -> Message:
+        role, text = _ROLES.get(self.role, self.role), self.content
+        if self.tool_calls:
+            calls = [written_call(call.function.name, call.function.arguments) for call in self.tool_calls]
+            text = "\n".join([text, *calls] if text else calls)
+        turn = Message(role=role, content=as_text(text) if role == "tool" else text)
+        return cast(Message, {**turn, "name": as_text(self.name)}) if self.name else turn
+
+
+class _TemplateKwargs(Wire):
+    price: float | None = None
+    reasoning_effort: _Effort | None = None
+    enable_thinking: bool | None = None
+
+
+class _Format(Wire):
+    type: Literal["json_object", "json_schema", "structural_tag"]
+
+
+class ChatBody(Body):
+    messages: list[_Message] = Field(min_length=1)
+    reasoning_effort: _Effort | None = None
+    enable_thinking: bool | None = None
+    include_reasoning: bool = True
+    chat_template_kwargs: _TemplateKwargs = _TemplateKwargs()
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True
+    echo: bool = False
+    tools: list[_Tool] | None = None
+    tool_choice: _ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    response_format: _Format | None = None
+    structured_outputs: dict[str, Any] | None = None
+
+
+def _price(body: ChatBody, front: Front) -> float | None:
+    regulator, kwargs = front.rules.setup.regulator, body.chat_template_kwargs
+    param, price = one_of(
+        {
+            "sys3.price": body.sys3.price,
+            "chat_template_kwargs.price": kwargs.price,
+            "reasoning_effort": regulator.effort_prices.get(body.reasoning_effort or ""),
+            "chat_template_kwargs.reasoning_effort": regulator.effort_prices.get(
+                kwargs.reasoning_effort or ""
+            ),
+        }
+    )
+    lowest, highest = regulator.prices[0], regulator.prices[-1]
+    if price is not None and not lowest <= price <= highest:
+        raise refusal(param, f"must be within the trained range, {lowest} to {highest}; got {price}.")
+    return price
+
+
+def _mode(body: ChatBody, front: Front, begun_in: str | None) -> str | None:
+    modes, kwargs = front.rules.modes, body.chat_template_kwargs
+    _, name = one_of({"sys3.mode": body.sys3.mode, "messages": begun_in})
+    if name is not None and name not in modes:
+        raise refusal("sys3.mode", f"must be one of {', '.join(modes)}; got {short(name)}.")
+    param, limit = body.limit
+    if name is not None and limit == 1:
+        raise refusal(param, "must be 2 or more with a forced mode, whose token counts as one.")
+    _, may_think = one_of(
+        {
+            "enable_thinking": body.enable_thinking,
+            "chat_template_kwargs.enable_thinking": kwargs.enable_thinking,
+        }
+    )
+    no_effort = "none" in (body.reasoning_effort, kwargs.reasoning_effort)
+    if name or limit == 1 or body.continue_final_message or not (no_effort or may_think is False):
+        return name
+    shortest_first = sorted(modes.values(), key=lambda mode: mode.max_tokens)
+    plain = [mode for mode in shortest_first if not mode.thinking]
+    if no_effort or not plain:
+        return (plain or shortest_first)[0].name
+    # The first token cannot be kept from some modes and left free among the others.
+    return plain[-1].name if len(plain) < len(modes) else None
+
+
+def _tools(body: ChatBody, front: Front) -> tuple[Tools | None, dict[str, Any]]:
+    """How calls are read, and what constrains the answer."""
+    constraint: dict[str, Any] = {}
+    if body.response_format:
+        constraint["response_format"] = body.response_format.model_dump()
+    if body.structured_outputs:
+        constraint["structured_outputs"] = body.structured_outputs
+    front.check_engine(*constraint)
+    choice, functions = body.tool_choice, [tool.function for tool in body.tools or ()]
+    if choice in ("none", "auto"):
+        return Tools(False, body.parallel_tool_calls) if functions and choice == "auto" else None, constraint
+    if isinstance(choice, _Tool):
+        functions = [function for function in functions if function.name == choice.function.name]
+    if not functions:
+        raise refusal("tool_choice", "asks for a tool that 'tools' does not hold.")
+    front.check_engine("tool_choice")
+    schema = call_schema([function.model_dump() for function in functions])
+    return Tools(True, False), {"structured_outputs": {"json": schema}}
+
+
+def read_chat(body: ChatBody, front: Front) -> Chat:
+    regulator, sampling = front.rules.setup.regulator, body.passed_on(front)
+    kwargs = body.chat_template_kwargs.model_extra or {}
+    for key in kwargs.keys() & _THE_TEMPLATES_OWN:
+        raise refusal(f"chat_template_kwargs.{key}", "is set by the gateway.", "unsupported_parameter")
+    front.check_engine(*(f"chat_template_kwargs.{key}" for key in kwargs))
+    if body.echo:
+        raise refusal(
+            "echo", "would hide the reply's mode token; use /v1/completions.", "unsupported_parameter"
+        )
+
+    messages, begun_in, prefix = [message.turn for message in body.messages], None, ""
+    if body.continue_final_message:
+        if messages[-1]["role"] != "assistant":
+            raise refusal("continue_final_message", "needs a last message from the assistant.")
+        begun_in, prefix = regulator.split_reply(messages.pop()["content"])
+    elif not body.add_generation_prompt:
+        raise refusal("add_generation_prompt", "can be false only with continue_final_message.")
+    question = next((turn for turn in reversed(messages) if turn["role"] == "user"), None)
+    if question is None:
+        raise refusal("messages", "must hold a user message, after which the model is shown its price.")
+    listed = [tool.model_dump(exclude_unset=True) | {"type": "function"} for tool in body.tools or ()]
+    if listed or any(turn["role"] == "tool" for turn in messages):
+        messages, shown = with_tools(messages, listed, front.template_shows_tools)
+        kwargs = kwargs | shown
+
+    tools, constraint = _tools(body, front)
+    obstacle = "tools" if tools else "continue_final_message" if prefix else next(iter(constraint), None)
+    _, limit = body.limit
+    ask = Ask(
+        price=_price(body, front),
+        mode=_mode(body, front, begun_in.name if begun_in else None),
+        max_tokens=limit,
+        think_or_answer=thinks_again(body, front, sampling, obstacle),
+        lang=language_of(None, question["content"]),
+        answer_tokens=(limit or max(regulator.max_reply_tokens, LEAST_ANSWER_TOKENS)) if constraint else 0,
+    )
+    return Chat(
+        messages,
+        sampling,
+        ask,
+        body.user,
+        template_kwargs=kwargs,
+        prefix=prefix,
+        constraint=constraint,
+        tools=tools,
+        reasoning_field=front.settings.reasoning_field,
+        show_reasoning=body.include_reasoning,
+    )
+
+
+class ChatCompletion(Choices):
+    id_prefix = "chatcmpl-"
+    objects = ("chat.completion", "chat.completion.chunk")
+
+    def parse(self, values: dict[str, Any]) -> tuple[Body, list[Chat]]:
+        self.front.check_length("messages", values.get("messages"))
+        body = validated(ChatBody, values)
+        self._named_a_tool = isinstance(body.tool_choice, _Tool)
+        return body, body.choices(read_chat(body, self.front))
+
+    def finish_reason(self, answer: Answer) -> str:
+        """A call that the client named ends with `stop`, in OpenAI's API and in vLLM's."""
+        chose_to_call = answer.parts.tool_calls and not self._named_a_tool
+        return (
+            "tool_calls"
+            if chose_to_call and answer.finish_reason == FinishReason.STOP
+            else answer.finish_reason
+        )
+
+    def choice(self, index: int, parts: Parts) -> dict[str, Any]:
+        message: dict[str, Any] = {"content": parts.text} if parts.text else {}
+        if not self.stream:
+            is_elsewhere = parts.reasoning or parts.tool_calls
+            message = {"role": "assistant", "content": parts.text or (None if is_elsewhere else "")}
+        if parts.reasoning or (self.chats[0].reasoning_field and not self.stream):
+            message["reasoning"] = parts.reasoning or None
+        if parts.tool_calls:
+            message["tool_calls"] = [
+                {
+                    "id": call.id,
+                    "type": "function",
+                    "function": {"name": call.name, "arguments": call.arguments},
+                }
+                | ({"index": number} if self.stream else {})
+                for number, call in enumerate(parts.tool_calls)
+            ]
+        scored = parts.logprobs or (self.body.logprobs and not self.stream)
+        logprobs = {"content": parts.logprobs} if scored else None
+        return {"delta" if self.stream else "message": message, "logprobs": logprobs}
+
+    def opening(self) -> str:
+        delta = {"role": "assistant", "content": ""}
+        return "".join(self.chunk(index, delta=delta, logprobs=None) for index in range(len(self.chats)))
