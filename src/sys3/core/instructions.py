@@ -1,5 +1,9 @@
 """The built-in wording that draws a mode from an untrained model and asks for the answer, by task and language."""
 
+from collections.abc import Sequence
+
+from sys3.core.tools import ToolSettings, load_tool
+
 ANSWER_FORMAT = "{answer_format}"
 """In an instruction, this stands for the sentence that asks for the task's kind of answer."""
 
@@ -58,3 +62,21 @@ def built_in_instructions(mode: str, task: str = "answer") -> dict[str, str]:
     if mode == "direct":
         return {lang: text.format(_WANTED.get(task, _FREE_TEXT)[lang][0]) for lang, text in _ALONE.items()}
     return {lang: f"{text} {answer_format(lang, task)}" for lang, text in _METHODS[mode].items()}
+
+
+_HOW_TO_CALL = {
+    "en": "To use a tool, write its call up to the = sign. The result follows, closed by >>.",
+    "vi": "Để dùng công cụ, hãy viết lệnh gọi đến dấu =. Kết quả sẽ theo sau và kết thúc bằng >>.",
+}
+
+
+def how_to_call(tools: Sequence[ToolSettings], lang: str) -> str:
+    """Explains the inline format."""
+    lines = [_HOW_TO_CALL.get(lang, _HOW_TO_CALL["en"])]
+    for number, settings in enumerate(tools):
+        tool = load_tool(settings.name)
+        named = f"{settings.called}({', '.join(map(str, tool.signature.parameters.values()))})"
+        if settings.name == "calculator":
+            named = 'calculator("12*34")' if number else "12*34"
+        lines.append(f"<<{named}= {tool.description}".strip())
+    return "\n".join(lines)

@@ -1,7 +1,7 @@
-"""Modes are data: a name, a token cap, perhaps a budget, and the prompt that draws the mode from an untrained model."""
+"""Modes are data: a name, a cap, perhaps a budget, tools or steps, and the prompt that draws the mode."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -10,22 +10,30 @@ from pydantic import (
     NonNegativeInt,
     PositiveInt,
     SerializerFunctionWrapHandler,
+    TypeAdapter,
     field_validator,
     model_serializer,
     model_validator,
 )
 
+from sys3.core.chat_format import CallMarkers, ChatFormat
+from sys3.core.errors import suggest
 from sys3.core.instructions import (
     ANSWER_FORMAT,
     BUILT_IN_MODES,
     answer_format,
     built_in_cues,
     built_in_instructions,
+    how_to_call,
 )
-from sys3.core.settings import Settings
+from sys3.core.settings import OneOrMore, Settings
+from sys3.core.tools import ToolSettings
 from sys3.core.types import mode_token
 
 END_OF_THINKING = "</think>"
+DEFAULT_TOOL_CALLS = 4
+TURN_TOKENS = 16
+"""Room for a chat template's markers around a user's turn."""
 
 
 def _in_language(text: str | Mapping[str, str], lang: str) -> str:
@@ -76,10 +84,53 @@ class Mode(Settings):
     temperature: Temperature | None = None
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
     top_k: NonNegativeInt | None = None
+    tools: Annotated[tuple[ToolSettings, ...], OneOrMore] = ()
+    max_tool_calls: PositiveInt | None = None
+    tool_format: Literal["inline", "template"] | None = None
+    """By default the chat template's own, if it has one."""
+    steps: tuple["Mode", ...] = ()
+    """Makes it a plan: these modes run in order, each in a turn of its own, and the last one answers."""
+    chat_format: ChatFormat | None = None
+    """Read from the model when a recipe is loaded, for the modes that need it."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _room_for_every_step(cls, keys: Any) -> Any:
+        steps = keys.get("steps") if isinstance(keys, Mapping) and "max_tokens" not in keys else None
+        if not steps:
+            return keys
+        if not isinstance(steps, list | tuple) or any(isinstance(step, str) for step in steps):
+            raise ValueError(
+                "steps must be a list of modes, or of their names, and none may be a plan itself"
+            )
+        first, *later = TypeAdapter(tuple[Mode, ...]).validate_python(steps)
+        # No token is shorter than a byte.
+        turns = (TURN_TOKENS + len(step.instruction_in("en").encode()) + step.max_tokens for step in later)
+        return {**keys, "max_tokens": first.max_tokens + sum(turns)}
+
+    @model_validator(mode="after")
+    def _is_a_plan_or_a_mode(self) -> Self:
+        own = [
+            key
+            for key in self.model_dump(exclude_defaults=True)
+            if key not in ("name", "max_tokens", "steps")
+        ]
+        if self.steps and own:
+            raise ValueError(f"'{self.name}' is a plan, so '{own[0]}' belongs on its steps")
+        if any(step.steps for step in self.steps):
+            raise ValueError(f"a step of '{self.name}' is a plan itself; list its steps instead")
+        if any(step.instruction == "" for step in self.steps[1:]):
+            raise ValueError(f"each later step of '{self.name}' needs an instruction, which opens its turn")
+        if not self.tools and (self.max_tool_calls or self.tool_format):
+            raise ValueError(f"mode '{self.name}' lists no tools")
+        if len({tool.called for tool in self.tools}) < len(self.tools):
+            raise ValueError(f"two tools of mode '{self.name}' have one name")
+        return self
 
     @model_validator(mode="after")
     def _has_instruction(self) -> Self:
-        if self.instruction == {} or (self.instruction is None and self.name not in BUILT_IN_MODES):
+        is_built_in = self.name in BUILT_IN_MODES or self.tools or self.steps
+        if self.instruction == {} or (self.instruction is None and not is_built_in):
             raise ValueError(f"mode '{self.name}' needs an instruction (it may be the empty string)")
         return self
 
@@ -100,7 +151,34 @@ class Mode(Settings):
     @model_serializer(mode="wrap")
     def _without_unused_additions(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
         """A mode that uses none of the later keys is stored as format 1 stored it, so fingerprints hold."""
-        return {key: value for key, value in dump(self).items() if value is not None or key == "instruction"}
+        keys = dump(self).items()
+        return {k: v for k, v in keys if v not in (None, (), []) or k in ("instruction", "examples")}
+
+    @property
+    def each_step(self) -> tuple["Mode", ...]:
+        """A mode that is no plan is its own only step."""
+        return self.steps or (self,)
+
+    @property
+    def call_limit(self) -> int:
+        return self.max_tool_calls or DEFAULT_TOOL_CALLS
+
+    @property
+    def call_markers(self) -> CallMarkers | None:
+        """None for the inline format."""
+        uses_template = self.tools and self.chat_format and self.tool_format != "inline"
+        return self.chat_format.calls if uses_template and self.chat_format else None
+
+    @property
+    def max_cost(self) -> int:
+        """Its cap, and the most that its tools can charge."""
+        fees = (s.call_limit * max(tool.cost for tool in s.tools) for s in self.each_step if s.tools)
+        return self.max_tokens + sum(fees)
+
+    @property
+    def needs_rollout(self) -> bool:
+        """Stock vLLM runs no tools and takes no second step."""
+        return bool(self.tools or self.steps)
 
     @property
     def sampling(self) -> dict[str, Any]:
@@ -125,8 +203,15 @@ class Mode(Settings):
         return mode_token(self.name)
 
     def instruction_in(self, lang: str, task: str = "answer") -> str:
-        text = built_in_instructions(self.name, task) if self.instruction is None else self.instruction
-        return _in_language(text, lang).replace(ANSWER_FORMAT, answer_format(lang, task))
+        if self.steps:
+            return self.steps[0].instruction_in(lang, task)
+        method = self.name if self.name in BUILT_IN_MODES else "cot"
+        texts = built_in_instructions(method, task) if self.instruction is None else self.instruction
+        text = _in_language(texts, lang).replace(ANSWER_FORMAT, answer_format(lang, task))
+        shows_a_call = any("<<" in shown for shown in (text, *(e.reply for e in self.examples)))
+        if not self.tools or self.call_markers or shows_a_call:
+            return text
+        return f"{how_to_call(self.tools, lang)}\n{text}".strip()
 
 
 class ModeSettings(Settings):
@@ -136,7 +221,26 @@ class ModeSettings(Settings):
         Mode(name="plan_verify", max_tokens=1536),
     )
     """Two or more modes, each with name, max_tokens, instruction, examples, thinking, budget, answer_cue,
-    temperature, top_p and top_k."""
+    temperature, top_p, top_k, tools, max_tool_calls and tool_format; or, for a plan, name and steps."""
+
+    @field_validator("modes", mode="before")
+    @classmethod
+    def _steps_by_name(cls, modes: Any) -> Any:
+        if not isinstance(modes, list | tuple):
+            return modes
+        named = {str(m.get("name")) if isinstance(m, Mapping) else getattr(m, "name", ""): m for m in modes}
+
+        def found(step: Any) -> Any:
+            if isinstance(step, str) and step not in named:
+                raise ValueError(f"the step '{step}' is not among the modes.{suggest(step, named)}")
+            return named[step] if isinstance(step, str) else step
+
+        return [
+            {**mode, "steps": [found(step) for step in mode["steps"]]}
+            if isinstance(mode, Mapping) and isinstance(mode.get("steps"), list | tuple)
+            else mode
+            for mode in modes
+        ]
 
     @field_validator("modes")
     @classmethod

@@ -17,6 +17,8 @@ from sys3.core.types import Message, Problem, Request
 PRICE_LABEL = "Token price:"
 THINK_TAGS = ("<think>", "</think>")
 _COMMON_MARKERS = re.compile(r"<\|[\w-]{1,40}\|>|</?think>|<mode:[\w-]+>")
+_ANY_MARKER = re.compile(r"<[^\s<>]{1,60}>|\[/?[A-Z_]{3,30}\]")
+_INERT_PRICE_LABEL = "Token cost -"
 
 
 def _broken(marker: str) -> str:
@@ -29,12 +31,18 @@ def inert(text: str) -> str:
     return _COMMON_MARKERS.sub(lambda found: _broken(found[0]), text)
 
 
+def inert_result(text: str) -> str:
+    """A tool's result goes to any model as token ids, with no template between, so every tag in it is broken."""
+    return _ANY_MARKER.sub(lambda found: _broken(found[0]), text).replace(PRICE_LABEL, _INERT_PRICE_LABEL)
+
+
 def price_text(price: float) -> str:
     return f"{price:.12f}".rstrip("0").rstrip(".")
 
 
 def instructed_chat(problem: Problem, mode: Mode) -> list[Message]:
     """Draws `mode` from an untrained model."""
+    mode = mode.each_step[0]
     instruction = mode.instruction_in(problem.lang, problem.task)
 
     def ask(question: str) -> Message:
@@ -124,7 +132,7 @@ def regulator_template(tokenizer: Any, regulator: Regulator) -> str:
         "BOUNDARIES": regulator.price_boundaries,
         "CHAT_MARKERS": [(marker, _broken(marker)) for marker in special_tokens(tokenizer)],
         "OWN_MARKERS": [(marker, _broken(marker)) for marker in own_markers]
-        + [(PRICE_LABEL, "Token cost -")],
+        + [(PRICE_LABEL, _INERT_PRICE_LABEL)],
         "PRICE_LINE": f"\n\n{PRICE_LABEL} ",
     }
     before = re.sub(

@@ -9,6 +9,7 @@ from sys3.core.integrity import require_intact
 from sys3.core.modes import Mode, ModeSettings, Sampling
 from sys3.core.settings import validate
 from sys3.core.storage import read_json, write_json
+from sys3.core.tools import BUILT_IN_TOOLS
 
 MANIFEST = "sys3.json"
 
@@ -54,6 +55,16 @@ class Regulator(ModeSettings, Sampling):
     @property
     def max_reply_tokens(self) -> int:
         return 1 + max(mode.max_tokens for mode in self.modes)
+
+    def require_trusted_tools(self, trusted: bool) -> None:
+        """Call before running a model whose manifest, rather than the user's own recipe, names the modes."""
+        steps = (step for mode in self.modes for step in mode.each_step)
+        named = sorted({tool.name for step in steps for tool in step.tools} - BUILT_IN_TOOLS.keys())
+        if named and not trusted:
+            raise UserError(
+                f"this model calls {', '.join(named)}, which is code that would run here. "
+                "If you trust it, set trust_remote_code to true."
+            )
 
     @property
     def effort_prices(self) -> dict[str, float]:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from itertools import dropwhile
+from itertools import dropwhile, takewhile
 from typing import Any, Literal, TypedDict
 
 Split = Literal["train", "validation", "test"]
@@ -16,6 +16,8 @@ NO_MODE = "(none)"
 class FinishReason(StrEnum):
     STOP = "stop"
     LENGTH = "length"
+    PAUSE = "pause"
+    """Of a segment only: the engine stopped for `Request.stop`."""
 
 
 class Ending(StrEnum):
@@ -28,6 +30,37 @@ class Ending(StrEnum):
 class Author(StrEnum):
     MODEL = "model"
     FORCED = "forced"
+    TOOL = "tool"
+
+
+class CallStatus(StrEnum):
+    """All but OK are also the words that the model reads."""
+
+    OK = "ok"
+    ERROR = "tool_error"
+    TIMEOUT = "tool_timeout"
+    TOO_LONG = "tool_result_too_long"
+    UNKNOWN_TOOL = "unknown_tool"
+    INVALID_ARGUMENT = "invalid_tool_argument"
+    CALLS_SPENT = "tool_calls_spent"
+    UNREAD_RESULT = "tool_result_unread"
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    written: str
+    """As the model wrote it."""
+    tool: str = ""
+    """The mode's name for it: calculator, or file.py:function."""
+    arguments: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    status: CallStatus | None = None
+    """None for a call that the guards have let through, until it has run."""
+    result: str = ""
+    """Raw. The model reads a copy in which chat markers are broken."""
+
+    @property
+    def ran(self) -> bool:
+        return self.status in (CallStatus.OK, CallStatus.ERROR, CallStatus.TIMEOUT, CallStatus.TOO_LONG)
 
 
 class Message(TypedDict):
@@ -66,7 +99,7 @@ class Segment:
     text: str
     """Mode tokens and think tags are kept; the end token is not."""
     tokens: int
-    """Every token of it, hidden reasoning and the end token included."""
+    """Its cost: every token of it, hidden reasoning and the end token included, and its `fee`."""
     finish_reason: FinishReason | None = None
     author: Author = Author.MODEL
     ids: Sequence[int] | None = field(default=None, compare=False, repr=False)
@@ -76,6 +109,17 @@ class Segment:
     prompt_tokens: int = field(default=0, compare=False, repr=False)
     details: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
     """A server's `logprobs` and `prompt_logprobs`, for a client of the gateway that asked for them."""
+    call: ToolCall | None = None
+    """What a tool's segment answers."""
+    fee: int = 0
+    """The tool's stated cost, which takes no room under a mode's cap."""
+    opens_turn: bool = False
+    """It ends the model's turn and opens its next: a plan's next step, or a result in the template's format."""
+
+    @property
+    def shown(self) -> str:
+        """For a reader, who has no use for the chat template's markers."""
+        return "\n\n" if self.opens_turn else self.text
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,9 +141,24 @@ class Trajectory:
         return self.text.removeprefix(mode_token(self.mode) if self.mode else "")
 
     @property
+    def last_turn(self) -> str:
+        """The part of the completion that holds the answer: all of it, unless a later turn was opened."""
+        turn = [*takewhile(lambda segment: not segment.opens_turn, reversed(self.segments))]
+        return self.completion if len(turn) == len(self.segments) else "".join(s.text for s in turn[::-1])
+
+    @property
     def tokens(self) -> int:
-        """Its cost. Forced tokens are charged like sampled ones."""
+        """Its cost. Forced tokens and tools' results are charged like sampled ones."""
         return sum(segment.tokens for segment in self.segments)
+
+    @property
+    def fees(self) -> int:
+        return sum(segment.fee for segment in self.segments)
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        """The refused ones too."""
+        return [segment.call for segment in self.segments if segment.call]
 
     @property
     def finish_reason(self) -> FinishReason:
@@ -144,6 +203,8 @@ class Request:
     """A later request may go on from the sample, so its token ids are wanted."""
     raw_prompt: str | Sequence[int] | None = None
     """Text or token ids that the model reads in place of the chat, with no template."""
+    stop: Sequence[str] = ()
+    """The engine pauses with the token that completes one of these, which the text keeps. It may pause sooner."""
 
     def limit_for(self, text: str) -> int:
         return next(

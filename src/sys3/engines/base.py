@@ -18,6 +18,9 @@ class Engine(Protocol):
     def cue(self, text: str, template_kwargs: Mapping[str, Any]) -> Segment:
         """`text` as forced tokens. Refuses if the engine cannot continue a reply."""
 
+    def encode(self, text: str) -> Segment | Failure:
+        """A tool's result as tokens. Safe to call from several threads."""
+
     def close(self) -> None:
         """Free the model or the connections."""
 
@@ -31,6 +34,8 @@ class LiveEngine(Protocol):
     async def generate(self, request: Request, listener: Listener | None = None) -> Segment | Failure: ...
 
     async def cue(self, text: str, template_kwargs: Mapping[str, Any]) -> Segment: ...
+
+    async def encode(self, text: str) -> Segment | Failure: ...
 
     async def healthy(self) -> bool: ...
 

@@ -58,6 +58,10 @@ def request_call(request: Request, model: str, settings: EngineSettings) -> tupl
         body["logprobs"] = body.pop("top_logprobs", 0)
     if least := body.get("min_tokens"):
         body["min_tokens"] = min(max(0, least - request.so_far.tokens), request.max_tokens)
+    if request.stop:
+        own = body.get("stop") or []
+        stops = [*([own] if isinstance(own, str) else own), *request.stop]
+        body |= {"stop": stops, "include_stop_str_in_output": True}
     if plain:
         body["top_k"] = body["top_k"] or None
         if needed := {key: body[key] for key in VLLM_FIELDS if body.get(key)}:
@@ -152,6 +156,8 @@ class Received:
             text = self.reasoning
         elif self.reasoning:
             text = f"<think>{self.reasoning}{END_OF_THINKING if text else ''}{text}"
+        if finish == FinishReason.STOP and text.endswith(tuple(request.stop)):
+            finish = FinishReason.PAUSE
         tokens = self.tokens or request.max_tokens
         # A server that lets a reply pass its cap must not make that mode look abler than it is.
         finish = FinishReason.LENGTH if tokens > request.max_tokens else finish

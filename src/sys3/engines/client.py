@@ -213,11 +213,18 @@ class Client:
                 )
         return segment
 
+    async def encode(self, text: str) -> Segment | Failure:
+        try:
+            ids = await self._tokenizer("tokenize", "tokens", prompt=text, add_special_tokens=False)
+        except CallFailed as error:
+            return replace(error.failure, tokens=0)
+        return Segment(text, len(ids), author=Author.FORCED, ids=ids)
+
     async def cue(self, text: str, template_kwargs: Mapping[str, Any]) -> Segment:
         """Tries a continuation: by token ids if the server tells them, or else by text."""
-        refusal = f"{self.url} cannot continue a reply, which a mode with a budget needs"
+        refusal = f"{self.url} cannot continue a reply, which a mode with a budget, tools or steps needs"
         if self._settings.plain_api:
-            raise UserError(f"with plain_api, {refusal}. Remove the budgets, or use a vLLM server.")
+            raise UserError(f"with plain_api, {refusal}. Remove those modes, or use a vLLM server.")
 
         async def after(*segments: Segment) -> Segment:
             result = await self.generate(
@@ -230,19 +237,19 @@ class Client:
         first = await after()
         try:
             if first.ids and first.prompt_ids:
-                ids = await self._tokenizer("tokenize", "tokens", prompt=text, add_special_tokens=False)
-                cue = Segment(text, len(ids), author=Author.FORCED, ids=ids)
+                if isinstance(cue := await self.encode(text), Failure):
+                    raise CallFailed(cue)
                 await after(first, cue)
                 return cue
             plain, cued = [(await after(Segment(start, 1))).prompt_tokens for start in ("1", f"1{text}")]
         except CallFailed as error:
             if error.failure.status not in (400, 404, 405, 422):
                 raise
-            raise UserError(f"{refusal}: {error}. Remove the budgets, or use a vLLM server.") from None
+            raise UserError(f"{refusal}: {error}. Remove those modes, or use a vLLM server.") from None
         # A server that closes the turn and opens another reads several tokens more than our one.
         if not (first.prompt_tokens and 0 < plain - first.prompt_tokens <= 2):
             raise UserError(
-                f"{refusal}: it ignores continue_final_message. Remove the budgets, or use a vLLM server."
+                f"{refusal}: it ignores continue_final_message. Remove those modes, or use a vLLM server."
             )
         return Segment(text, max(1, cued - plain), author=Author.FORCED)
 

@@ -131,6 +131,9 @@ class HttpEngine:
                 raise UserError(f"{self._described(error.failure)}.") from None
         return self._cues[text]
 
+    def encode(self, text: str) -> Segment | Failure:
+        return self._run(self._client.encode(text))
+
     def close(self) -> None:
         if self._loop.is_closed():
             return

@@ -1,8 +1,9 @@
 """What the engines that hold a tokenizer share: from requests to token ids, and from token ids to segments."""
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from sys3.core.errors import UserError
@@ -10,6 +11,8 @@ from sys3.core.modes import Sampling
 from sys3.core.prompts import prompt_ids
 from sys3.core.types import Author, Failure, FinishReason, Request, Segment
 from sys3.engines.settings import EngineSettings
+
+_ONE_ENCODING_AT_A_TIME = threading.Lock()
 
 
 class Job(NamedTuple):
@@ -21,6 +24,8 @@ class Job(NamedTuple):
     max_tokens_after: Mapping[int, int]
     sampling: Mapping[str, Any]
     seed: int | None
+    stop_ids: frozenset[int] = frozenset()
+    """An engine that goes on past one of these only wastes tokens: the sample is cut there."""
 
     def limit_for(self, ids: Sequence[int]) -> int:
         return self.max_tokens_after.get(ids[0], self.max_tokens)
@@ -44,6 +49,19 @@ def checked_prompt_ids(tokenizer: Any, requests: Sequence[Request], limit: int) 
     return prompts
 
 
+@lru_cache(maxsize=8)
+def _stop_ids(tokenizer: Any, texts: tuple[str, ...]) -> frozenset[int]:
+    """Those that can complete a text: itself if it is an added token, or else any with its last character."""
+    if not texts:
+        return frozenset()
+    added = tokenizer.get_added_vocab()
+    last = {text[-1] for text in texts if text not in added}
+    every = [[token] for token in range(len(tokenizer) if last else 0)]
+    pieces = tokenizer.backend_tokenizer.decode_batch(every, skip_special_tokens=True)
+    holding = (token for token, piece in enumerate(pieces) if not last.isdisjoint(piece))
+    return frozenset([*holding, *(added[text] for text in texts if text in added)])
+
+
 class TokenEngine(ABC):
     def __init__(self, tokenizer: Any, settings: EngineSettings, end_ids: Sequence[int]) -> None:
         self.tokenizer, self.settings, self.end_ids = tokenizer, settings, end_ids
@@ -56,7 +74,11 @@ class TokenEngine(ABC):
         """Nothing to free, where the model is someone else's."""
 
     def cue(self, text: str, template_kwargs: Mapping[str, Any]) -> Segment:
-        ids = self.tokenizer.encode(text, add_special_tokens=False)
+        return self.encode(text)
+
+    def encode(self, text: str) -> Segment:
+        with _ONE_ENCODING_AT_A_TIME:
+            ids = self.tokenizer.encode(text, add_special_tokens=False)
         return Segment(text, len(ids), author=Author.FORCED, ids=ids)
 
     def generate(self, requests: Sequence[Request]) -> list[list[Segment] | Failure]:
@@ -73,6 +95,7 @@ class TokenEngine(ABC):
                 {id_of(token): limit for token, limit in request.max_tokens_after.items()},
                 own | dict(request.sampling),
                 request.seed,
+                _stop_ids(self.tokenizer, tuple(request.stop)),
             )
             for request, ids in zip(requests, known, strict=True)
         ]
@@ -83,6 +106,8 @@ class TokenEngine(ABC):
         ]
 
     def _segment(self, request: Request, job: Job, sample: Sample) -> Segment:
+        paused = next((at + 1 for at, token in enumerate(sample.ids) if token in job.stop_ids), None)
+        sample = Sample(sample.ids[:paused], sample.logprobs and sample.logprobs[:paused])
         ended = sample.ids[-1] in self.end_ids
         # A character's bytes may span two segments, so the text is what the new ids add to the earlier ones.
         earlier = request.so_far.ids
@@ -92,7 +117,7 @@ class TokenEngine(ABC):
             for ids in (earlier, earlier + sample.ids[: len(sample.ids) - ended])
         )
         text = (after if ended else after.rstrip("\ufffd"))[len(before.rstrip("\ufffd")) :]
-        finish = FinishReason.STOP if ended else FinishReason.LENGTH
+        finish = FinishReason.STOP if ended else FinishReason.PAUSE if paused else FinishReason.LENGTH
         return Segment(
             text,
             len(sample.ids),

@@ -118,7 +118,9 @@ class TransformersEngine(TokenEngine):
         device = self.model.device
         for batch in self._batches(jobs):
             first = jobs[batch[0]]
-            config = generation_config(first.sampling, self.end_ids, self.tokenizer.pad_token_id)
+            config = generation_config(
+                first.sampling, [*self.end_ids, *first.stop_ids], self.tokenizer.pad_token_id
+            )
             with torch.random.fork_rng(
                 [device] if device.type == "cuda" else [], enabled=first.seed is not None
             ):
@@ -132,7 +134,7 @@ class TransformersEngine(TokenEngine):
         """Jobs of one sampling, and of like cap and length, so that little is padding."""
         kinds = defaultdict(list)
         for index, job in sorted(enumerate(jobs), key=lambda pair: (pair[1].max_tokens, len(pair[1].prompt))):
-            kinds[job.n, repr(job.sampling)].append(index)
-        for (n, _), indices in kinds.items():
+            kinds[job.n, repr(job.sampling), job.stop_ids].append(index)
+        for (n, *_), indices in kinds.items():
             size = max(1, self.settings.generate_batch_size // n)
             yield from (indices[start : start + size] for start in range(0, len(indices), size))

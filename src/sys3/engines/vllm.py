@@ -138,7 +138,7 @@ class VllmEngine(TokenEngine):
                 n=job.n // repeats,
                 max_tokens=job.max_tokens,
                 seed=job.seed,
-                stop_token_ids=list(self.end_ids),
+                stop_token_ids=[*self.end_ids, *job.stop_ids],
                 detokenize=False,
                 logprobs=0 if self.logprobs else None,
                 **job.sampling,

@@ -168,7 +168,7 @@ class _Replies:
 
 def _as_stock(free: Sequence[tuple[_Case, Trajectory]], replies: _Replies) -> list[tuple[_Case, Trajectory]]:
     """The same replies, left to go on where the rollout stepped in. Empty if that was rare."""
-    alike = []
+    alike, shorter = [], 0
     rests: list[_Case] = []
     numbers: Counter[str] = Counter()
     for case, reply in free:
@@ -176,12 +176,13 @@ def _as_stock(free: Sequence[tuple[_Case, Trajectory]], replies: _Replies) -> li
         (rollout,) = case.order.rollouts
         start = rollout.as_far_as_stock(reply)
         if start.ending:
-            alike.append((case, reply))
+            alike.append((case, start))
+            shorter += start != reply
         else:
             key = fingerprint(case.key, "stock", numbers[case.key])
             order = Order([replace(rollout, stock=True)], 1, int(key, 16) % 2**30, start)
             rests.append(replace(case, order=order, key=key))
-    return alike + replies.to(rests) if len(rests) > SHARE_SERVED_OTHERWISE * len(free) else []
+    return alike + replies.to(rests) if len(rests) + shorter > SHARE_SERVED_OTHERWISE * len(free) else []
 
 
 def _outcomes(name: str, replies: Sequence[tuple[_Case, Trajectory]], scorer: Scorer) -> CheckpointOutcomes:

@@ -12,6 +12,7 @@ from sys3.core.progress import note
 from sys3.core.run_folder import CONFIG_FORMAT, LAST_CONFIG_KEYS, RunFolder
 from sys3.core.settings import S, Settings, validate
 from sys3.pipeline.bundled import bundled, recipe_names
+from sys3.pipeline.chat_formats import with_chat_formats
 from sys3.pipeline.inheritance import with_inherited
 from sys3.pipeline.recipe import Recipe, RunConfig
 from sys3.training.trl_keys import STAGES, checked_section, into_sections
@@ -180,7 +181,7 @@ def load_settings(cls: type[S], argv: Sequence[str], positional: Sequence[str] =
         for key, value in values.items()
         if key in cls.model_fields or key not in RunConfig.model_fields
     }
-    return validate(cls, with_overrides(own, overrides))
+    return with_chat_formats(validate(cls, with_overrides(own, overrides)))
 
 
 def build_recipe(
@@ -192,7 +193,7 @@ def build_recipe(
     for stage in STAGES:
         if isinstance(overrides.get(stage), Mapping):
             overrides = {f"{stage}.{key}": value for key, value in overrides.pop(stage).items()} | overrides
-    recipe = validate(cls, with_overrides(values, overrides))
+    recipe = with_chat_formats(validate(cls, with_overrides(values, overrides)))
     return recipe.model_copy(
         update={stage: checked_section(stage, getattr(recipe, stage)) for stage in STAGES}
     )

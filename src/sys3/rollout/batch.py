@@ -2,13 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple
 
 from sys3.core.storage import fingerprint
-from sys3.core.types import Failure, Request, Trajectory
+from sys3.core.tools import run_call
+from sys3.core.types import Failure, Request, ToolCall, Trajectory
 from sys3.engines.base import Engine
+from sys3.rollout.calls import observation, timeout_of
 from sys3.rollout.machine import Cues, Rollout, check_room
+
+CALLS_AT_ONCE = 16
 
 
 class Order(NamedTuple):
@@ -63,14 +68,18 @@ def roll_out(engine: Engine, orders: Sequence[Order]) -> list[Traces | Failure]:
         for index, order in enumerate(orders)
     ]
 
-    def forks(branch: _Branch) -> Iterator[tuple[_Branch, Request]]:
+    def forks(branch: _Branch) -> Iterator[tuple[_Branch, Request | ToolCall]]:
         order, alike = orders[branch.order], defaultdict(dict)  # type: ignore[var-annotated]
+        calling: defaultdict[ToolCall, dict[int, Trajectory]] = defaultdict(dict)
         for rung, before in branch.rungs.items():
             so_far, request = order.rollouts[rung].step(before, cues)
             if request is None:
                 ended[branch.order][branch.samples[0]][rung] = so_far
+            elif isinstance(request, ToolCall):
+                calling[request][rung] = so_far
             else:
-                alike[so_far.segments[len(before.segments) :]][rung] = request
+                alike[so_far.segments, repr(request.sampling), tuple(request.stop)][rung] = request
+        yield from ((branch._replace(rungs=rungs), call) for call, rungs in calling.items())
         for requests in alike.values():
             shortest = min(requests.values(), key=lambda request: request.max_tokens)
             yield (
@@ -85,9 +94,28 @@ def roll_out(engine: Engine, orders: Sequence[Order]) -> list[Traces | Failure]:
                 ),
             )
 
-    while asked := [fork for branch in branches for fork in forks(branch)]:
-        branches = []
-        for (branch, request), result in zip(asked, engine.generate([r for _, r in asked]), strict=True):
+    def answered(branch: _Branch, call: ToolCall) -> _Branch | None:
+        rollouts, (first, so_far) = orders[branch.order].rollouts, next(iter(branch.rungs.items()))
+        step = rollouts[first].step_at(so_far)
+        done = run_call(call, timeout_of(call, step))
+        encoded = engine.encode(observation(done, step))
+        if isinstance(encoded, Failure):
+            failures[branch.order] = encoded
+            return None
+        return branch._replace(
+            rungs={rung: rollouts[rung].observed(t, done, encoded, cues) for rung, t in branch.rungs.items()}
+        )
+
+    while branches:
+        asked: list[tuple[_Branch, Request]] = []
+        # Tools are answered first, so that each round of the engine is as full as it can be.
+        while needs := [fork for branch in branches for fork in forks(branch)]:
+            asked += [(branch, need) for branch, need in needs if isinstance(need, Request)]
+            calls = [(branch, need) for branch, need in needs if isinstance(need, ToolCall)]
+            with ThreadPoolExecutor(CALLS_AT_ONCE) as pool:
+                branches = [branch for branch in pool.map(lambda pair: answered(*pair), calls) if branch]
+        branches, replies = [], engine.generate([request for _, request in asked]) if asked else []
+        for (branch, request), result in zip(asked, replies, strict=True):
             if isinstance(result, Failure):
                 failures[branch.order] = result
                 continue

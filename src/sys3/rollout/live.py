@@ -1,25 +1,46 @@
 """Runs one rollout as its tokens are wanted, for the gateway."""
 
+import asyncio
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
-from sys3.core.types import Cause, Failure, Trajectory
+from sys3.core.tools import run_call
+from sys3.core.types import Cause, Failure, ToolCall, Trajectory
 from sys3.engines.base import Listener, LiveEngine
 from sys3.rollout.batch import continuation_seed
+from sys3.rollout.calls import observation, timeout_of
 from sys3.rollout.machine import Cues, Rollout
 
 
 async def roll_out_live(
-    engine: LiveEngine, rollout: Rollout, cues: Cues, seed: int | None, listener: Listener | None
+    engine: LiveEngine,
+    rollout: Rollout,
+    cues: Cues,
+    seed: int | None,
+    listener: Listener | None,
+    keep_call: Callable[[ToolCall], Awaitable[None]] | None = None,
 ) -> tuple[Trajectory, Failure | None]:
-    """The trajectory, and why it has no ending if so. The listener hears forced text too."""
+    """The trajectory, and why it has no ending if so. The listener hears forced text too.
+
+    `keep_call` gets each tool call with its raw result, before anything reads that.
+    """
     so_far, heard = rollout.opening, 0
     while True:
         so_far, request = rollout.step(so_far, cues)
         if request is None:
             return so_far, None
-        forced = "".join(segment.text for segment in so_far.segments[heard:])
+        forced = "".join(segment.shown for segment in so_far.segments[heard:])
         if listener and not listener(forced) and so_far.after_prompt:
             return so_far, Failure("nobody is listening", Cause.ABANDONED)
+        if isinstance(request, ToolCall):
+            heard, step = len(so_far.segments), rollout.step_at(so_far)
+            call = await asyncio.to_thread(run_call, request, timeout_of(request, step))
+            if keep_call:
+                await keep_call(call)
+            if isinstance(encoded := await engine.encode(observation(call, step)), Failure):
+                return so_far, encoded
+            so_far = rollout.observed(so_far, call, encoded, cues)
+            continue
         result = await engine.generate(replace(request, seed=continuation_seed(seed, so_far)), listener)
         if isinstance(result, Failure):
             return so_far, result

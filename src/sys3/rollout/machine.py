@@ -1,10 +1,11 @@
-"""The rollout: given a trajectory so far, ask for a generation or end. It does no I/O.
+"""The rollout: given a trajectory so far, ask for a generation, ask for a tool's call, or end. It does no I/O.
 
 Nothing else builds a request, counts a cost or decides that a reply is over.
 """
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from itertools import groupby, takewhile
 from typing import Any
 
@@ -12,10 +13,33 @@ from sys3.core.errors import UserError
 from sys3.core.instructions import BUILT_IN_CUES
 from sys3.core.modes import END_OF_THINKING, Mode
 from sys3.core.prompts import instructed_chat
-from sys3.core.types import Author, Ending, FinishReason, Message, Problem, Request, Segment, Trajectory
+from sys3.core.tools import tool_schema
+from sys3.core.types import (
+    Author,
+    CallStatus,
+    Ending,
+    FinishReason,
+    Message,
+    Problem,
+    Request,
+    Segment,
+    ToolCall,
+    Trajectory,
+)
+from sys3.rollout.calls import fee_of, next_call, observation, stop_texts
+from sys3.rollout.plans import Place, handover, is_handover, place_in
 
 Cues = Mapping[str, Segment]
 """Each cue's text, as the engine's tokens."""
+_NOTHING, _TOO_LONG = Trajectory(), ToolCall("", status=CallStatus.TOO_LONG)
+
+
+def _plus(so_far: Trajectory, segment: Segment) -> Trajectory:
+    return replace(so_far, segments=(*so_far.segments, segment))
+
+
+def _has_stopped(trajectory: Trajectory) -> bool:
+    return any(segment.finish_reason == FinishReason.STOP for segment in trajectory.segments[-1:])
 
 
 @dataclass(frozen=True)
@@ -34,14 +58,16 @@ class Rollout:
     max_tokens: int | None = None
     """A caller's own limit on the cost."""
     stock: bool = False
-    """As stock vLLM serves it: no cue, no sampling by mode, and only the longest cap stops it."""
+    """As stock vLLM serves it: no cue, tool or later step, no sampling by mode, and only the longest cap stops it."""
     task: str = "answer"
     """With `lang`, it picks the built-in cue."""
 
     @classmethod
     def instructed(cls, problem: Problem, mode: Mode) -> "Rollout":
         """Of an untrained model."""
-        kwargs = {"enable_thinking": mode.thinking}
+        kwargs: dict[str, Any] = {"enable_thinking": mode.each_step[0].thinking}
+        if offered := {t.name: tool_schema(t) for s in mode.each_step if s.call_markers for t in s.tools}:
+            kwargs["tools"] = list(offered.values())
         return cls(
             instructed_chat(problem, mode),
             kwargs,
@@ -70,55 +96,97 @@ class Rollout:
     @property
     def prompt(self) -> Request:
         """A request with the prompt that the model first reads."""
-        return Request(self.messages, self.longest, 1, self.template_kwargs, self.opening)
+        return Request(self.messages, self._cap(None), 1, self.template_kwargs, self.opening)
 
     @property
     def longest(self) -> int:
         """The most that it can cost."""
-        cap = self.mode_tokens + max(mode.max_tokens for mode in self.modes)
+        cap = self.mode_tokens + max(mode.max_cost for mode in self.modes)
         return min(cap, self.max_tokens or cap)
 
     @property
     def cue_texts(self) -> set[str]:
-        return {mode.cue_in(self.lang, self.task) for mode in self.modes if mode.budget and not self.stock}
+        """All that it may force, so that the engine can encode it beforehand."""
+        modes = [] if self.stock else self.modes
+        steps = [step for mode in modes for step in mode.each_step]
+        return {
+            *(step.cue_in(self.lang, self.task) for step in steps if step.budget),
+            *(observation(_TOO_LONG, step) for step in steps if step.tools),
+            *(handover(step, self.lang, self.task)[1] for mode in modes for step in mode.steps[1:]),
+        }
 
-    def step(self, so_far: Trajectory, cues: Cues) -> tuple[Trajectory, Request | None]:
-        """The trajectory, with the cue if that is due, and what to generate next. With no request, it has ended."""
+    def step(self, so_far: Trajectory, cues: Cues) -> tuple[Trajectory, Request | ToolCall | None]:
+        """The trajectory, with any forced text that is due, and what is needed next. With None, it has ended."""
         mode = self._mode_of(so_far)
-        if so_far.ending or so_far.tokens >= self._cap(mode):
+        place, cap = self._place(so_far), self._cap(mode, so_far)
+        if so_far.ending:
             return self._ended(so_far), None
+        if place and place.following and _has_stopped(so_far):
+            return self.step(self._handed_over(so_far, place.following, cues), cues)
+        if so_far.tokens >= cap:
+            return self._ended(so_far), None
+        affordable = (self.max_tokens or math.inf) - so_far.tokens
+        if place and (call := next_call(place.step, place.segments, affordable)):
+            return so_far, call
         pause = self._pause(mode, so_far, cues) if so_far.tokens or mode else self._first_pause(cues)
-        if mode and pause <= so_far.tokens:
-            return self.step(
-                replace(so_far, segments=(*so_far.segments, cues[mode.cue_in(self.lang, self.task)])), cues
-            )
+        if place and pause <= so_far.tokens:
+            return self.step(_plus(so_far, cues[place.step.cue_in(self.lang, self.task)]), cues)
         choosing = not so_far.tokens and not mode
         return so_far, Request(
             self.messages,
             pause - so_far.tokens,
             template_kwargs=self.template_kwargs,
             so_far=so_far,
-            sampling=self._sampling(mode),
+            sampling=self._sampling(place and place.step),
             max_tokens_after={m.token: self._cap(m) for m in self.modes if choosing and self._cap(m) < pause},
-            may_continue=pause < self._cap(mode),
+            may_continue=pause < cap or bool(mode and place and mode.needs_rollout),
+            stop=stop_texts(place.step) if place else (),
         )
 
     def extended(self, so_far: Trajectory, request: Request, segment: Segment) -> Trajectory:
         """With the engine's reply to `request`, which may have asked for fewer tokens than `step` did."""
         longer = self._with((*so_far.segments, segment))
+        if _has_stopped(longer):
+            place = self._place(longer)
+            return longer if place and place.following else self._ended(longer)
         # An engine that stops short of what was asked has run out of context.
-        is_last = segment.finish_reason == FinishReason.STOP or segment.tokens != request.limit_for(
+        goes_on = segment.finish_reason == FinishReason.PAUSE or segment.tokens == request.limit_for(
             segment.text
         )
-        return self._ended(longer) if is_last else longer
+        return longer if goes_on else self._ended(longer)
+
+    def step_at(self, so_far: Trajectory) -> Mode:
+        """The mode, or the step of its plan, that is being written."""
+        place = self._place(so_far)
+        assert place
+        return place.step
+
+    def observed(self, so_far: Trajectory, call: ToolCall, encoded: Segment, cues: Cues) -> Trajectory:
+        """With `encoded`, which is the `observation` of a call that has run or was refused."""
+        step, mode = self.step_at(so_far), self._mode_of(so_far)
+        fee, opens_turn = fee_of(call, step), bool(step.call_markers)
+        options = [(call, encoded)]
+        if call.ran:
+            options.append((replace(call, status=CallStatus.TOO_LONG), cues[observation(_TOO_LONG, step)]))
+        for told, segment in [*options, (call, Segment("", 0, ids=()))]:
+            own = {"tokens": segment.tokens + fee, "fee": fee, "call": told, "opens_turn": opens_turn}
+            longer = _plus(so_far, replace(segment, author=Author.TOOL, **own))  # type: ignore[arg-type]
+            if segment.tokens and longer.tokens < self._cap(mode, longer):
+                return longer
+        return self._ended(longer)
 
     def recalled(
         self, text: str, tokens: int, finish_reason: str, parts: Sequence[Sequence[Any]] = ()
     ) -> Trajectory:
-        """The trajectory of which `record` gave these values."""
+        """The trajectory of which `record` gave these values. Tools charge what they cost now."""
         segments, start = [*self.opening.segments], 0
-        for author, characters, cost in parts or [(Author.MODEL, len(text), tokens)]:
-            segments.append(Segment(text[start : start + characters], cost, author=Author(author)))
+        for author, characters, cost, *more in parts or [(Author.MODEL, len(text), tokens)]:
+            segment = Segment(text[start : start + characters], cost, author=Author(author))
+            for opens_turn, stored in more:
+                call = stored and ToolCall(**stored | {"status": CallStatus(stored["status"])})
+                fee = fee_of(call, self.step_at(self._with(tuple(segments)))) if call else 0
+                segment = replace(segment, tokens=cost + fee, fee=fee, call=call, opens_turn=opens_turn)
+            segments.append(segment)
             start += characters
         segments[-1] = replace(segments[-1], finish_reason=FinishReason(finish_reason))
         return self._ended(self._with(tuple(segments)))
@@ -126,10 +194,12 @@ class Rollout:
     def as_far_as_stock(self, trajectory: Trajectory) -> Trajectory:
         """What stock vLLM would have written alike. It has no ending if the rollout stepped in."""
         mode = self._mode_of(trajectory)
-        if mode and mode.sampling:
+        if mode and mode.each_step[0].sampling:
             return Trajectory((Segment(mode.token, 1),), mode.name)
         own = tuple(takewhile(lambda segment: segment.author == Author.MODEL, trajectory.segments))
-        stopped = own[-1].finish_reason != FinishReason.STOP and trajectory.tokens < self.longest
+        if any(map(is_handover, trajectory.segments[len(own) :][:1])):
+            return self._ended(self._with((*own[:-1], replace(own[-1], finish_reason=FinishReason.STOP))))
+        stopped = own[-1].finish_reason != FinishReason.STOP and trajectory.tokens < self._cap(None)
         return Trajectory(own, trajectory.mode) if stopped or own != trajectory.segments else trajectory
 
     def _with(self, segments: tuple[Segment, ...]) -> Trajectory:
@@ -139,44 +209,71 @@ class Rollout:
     def _mode_of(self, trajectory: Trajectory) -> Mode | None:
         return next((mode for mode in self.modes if mode.name == trajectory.mode), None)
 
-    def _cap(self, mode: Mode | None) -> int:
-        return (
-            min(self.mode_tokens + mode.max_tokens, self.longest) if mode and not self.stock else self.longest
-        )
+    def _place(self, so_far: Trajectory) -> Place | None:
+        mode = self._mode_of(so_far)
+        return place_in(mode, so_far, self.mode_tokens) if mode and not self.stock else None
+
+    def _cap(self, mode: Mode | None, so_far: Trajectory = _NOTHING) -> int:
+        """The cost at which the step under way is cut off."""
+        if mode is None or self.stock:
+            cap = self.mode_tokens + max(each.max_tokens for each in self.modes)
+        else:
+            place = place_in(mode, so_far, self.mode_tokens)
+            cap = min(self.mode_tokens + mode.max_tokens + so_far.fees, place.start + place.step.max_tokens)
+        return min(cap, self.max_tokens or cap)
+
+    def _handed_over(self, so_far: Trajectory, step: Mode, cues: Cues) -> Trajectory:
+        """With the turn that asks for `step`. Where a limit leaves no room for it, the last answer stands."""
+        end, turn = handover(step, self.lang, self.task)
+        longer = _plus(so_far, replace(cues[turn], text=end + turn, opens_turn=True))
+        fits = longer.tokens < self._cap(self._mode_of(longer), longer)
+        affordable = longer.tokens + step.max_tokens <= (self.max_tokens or math.inf)
+        return longer if fits and affordable else self._ended(so_far)
 
     def _sampling(self, mode: Mode | None) -> dict[str, Any]:
         return {**(mode.sampling if mode and not self.stock else {}), **self.sampling}
 
     def _pause(self, mode: Mode | None, so_far: Trajectory, cues: Cues) -> int:
         """The cost at which the cue falls due, or else the cap."""
-        cap = self._cap(mode)
-        if mode is None or mode.budget is None or self.stock:
+        cap = self._cap(mode, so_far)
+        if mode is None or self.stock:
             return cap
-        cue = cues[mode.cue_in(self.lang, self.task)]
+        step, segments, start, _ = place_in(mode, so_far, self.mode_tokens)
+        if step.budget is None:
+            return cap
+        cue = cues[step.cue_in(self.lang, self.task)]
         # A caller's lower limit comes out of the reasoning, so that the answer keeps its room.
-        due = max(self.mode_tokens + 1, cap - (mode.max_tokens - mode.budget))
-        is_answering = (END_OF_THINKING if mode.thinking else cue.text.strip()) in so_far.text
-        return cap if is_answering or due + cue.tokens >= cap else due
+        due = max(start + 1, cap - (step.max_tokens - step.budget))
+        turn = Trajectory(tuple(s for s in segments if s.opens_turn or not s.call)).last_turn
+        is_answering = (END_OF_THINKING if step.thinking else cue.text.strip()) in turn
+        return cap if is_answering or max(due, so_far.tokens) + cue.tokens >= cap else due
 
     def _first_pause(self, cues: Cues) -> int:
-        """While the mode is unknown, go no further than any mode's cue or own sampling allows."""
-        if any(self._sampling(mode) != self._sampling(None) for mode in self.modes):
+        """While the mode is unknown, go no further than any mode's cue, tools or own sampling allow."""
+        acts = not self.stock and any(mode.needs_rollout for mode in self.modes)
+        if acts or any(self._sampling(mode) != self._sampling(None) for mode in self.modes):
             return 1
         pauses = [(self._pause(mode, self.opening, cues), self._cap(mode)) for mode in self.modes]
-        return min((pause for pause, cap in pauses if pause < cap), default=self.longest)
+        return min((pause for pause, cap in pauses if pause < cap), default=self._cap(None))
 
     def _ended(self, trajectory: Trajectory) -> Trajectory:
         mode = self._mode_of(trajectory)
-        too_long = mode is not None and trajectory.tokens > self.mode_tokens + mode.max_tokens
-        if too_long or trajectory.segments[-1].finish_reason != FinishReason.STOP:
+        too_long = (
+            mode is not None and trajectory.tokens - trajectory.fees > self.mode_tokens + mode.max_tokens
+        )
+        if too_long or not _has_stopped(trajectory):
             return replace(trajectory, ending=Ending.CAP)
-        cued = any(segment.author == Author.FORCED for segment in trajectory.after_prompt)
+        cued = any(s.author == Author.FORCED and not s.opens_turn for s in trajectory.after_prompt)
         return replace(trajectory, ending=Ending.FORCED if cued else Ending.FINISHED)
 
 
 def check_room(modes: Iterable[Mode], cues: Cues) -> None:
-    """Refuse a mode whose every forced answer would be cut off."""
-    for mode in modes:
+    """Refuse a mode whose every forced answer would be cut off, or whose tools' results cannot be encoded."""
+    for mode in (step for each in modes for step in each.each_step):
+        if mode.tools and (told := cues.get(observation(_TOO_LONG, mode))) and told.ids is None:
+            raise UserError(
+                f"mode '{mode.name}' has tools, which need a server that tells token ids, as vLLM does."
+            )
         texts = {text for task in BUILT_IN_CUES for text in mode.cue_by_language(task).values()}
         for cue in (cues[text] for text in sorted(texts) if text in cues):
             if mode.budget and mode.budget + cue.tokens + 2 > mode.max_tokens:
@@ -187,13 +284,15 @@ def check_room(modes: Iterable[Mode], cues: Cues) -> None:
 
 
 def record(trajectory: Trajectory) -> dict[str, Any]:
-    """A trajectory as it is stored: raw, without its ids and without a forced mode token."""
-    written = Trajectory(trajectory.after_prompt)
-    values = {
-        "text": written.text,
-        "tokens": written.tokens,
-        "finish_reason": written.segments[-1].finish_reason,
-    }
-    runs = [(author, Trajectory(tuple(run))) for author, run in groupby(written.segments, lambda s: s.author)]
-    parts = [(author, len(run.text), run.tokens) for author, run in runs]
+    """A trajectory as it is stored: raw, without its ids, its fees and a forced mode token."""
+    written, parts = Trajectory(trajectory.after_prompt), []
+    for (author, *_), run in groupby(written.segments, lambda s: (s.author, s.opens_turn, s.call and id(s))):
+        part = Trajectory(tuple(run))
+        first = part.segments[0]
+        more = (
+            [(first.opens_turn, first.call and asdict(first.call))] if first.call or first.opens_turn else []
+        )
+        parts.append((author, len(part.text), part.tokens - part.fees, *more))
+    finish = FinishReason.STOP if _has_stopped(written) else FinishReason.LENGTH
+    values = {"text": written.text, "tokens": written.tokens - written.fees, "finish_reason": finish}
     return values | ({"parts": parts} if len(parts) > 1 else {})

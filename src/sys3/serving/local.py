@@ -79,6 +79,9 @@ class LocalEngine:
     async def cue(self, text: str, template_kwargs: Mapping[str, Any]) -> Segment:
         return self._engine.cue(text, template_kwargs)
 
+    async def encode(self, text: str) -> Segment:
+        return await asyncio.to_thread(self._engine.encode, text)
+
     async def healthy(self) -> bool:
         return True
 

@@ -22,7 +22,7 @@ def _agree(problem: Problem, answer: str, reference: str) -> bool:
 
 def vote_of(problem: Problem, reply: Trajectory) -> str:
     """Empty for a reply that was cut off or gives no answer."""
-    return "" if reply.ending == Ending.CAP else _answer_in(problem, reply.completion)
+    return "" if reply.ending == Ending.CAP else _answer_in(problem, reply.last_turn)
 
 
 def majority(problem: Problem, votes: Iterable[str]) -> str:

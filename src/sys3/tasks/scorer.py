@@ -62,7 +62,7 @@ class Scorer:
         """A reply with no mode, past its cap or all thinking is wrong. Equal replies are scored once."""
         attempts = [
             Attempt(problem, text)
-            if reply.mode and reply.ending != Ending.CAP and (text := visible_text(reply.completion, "stop"))
+            if reply.mode and reply.ending != Ending.CAP and (text := visible_text(reply.last_turn, "stop"))
             else None
             for problem, reply in replies
         ]

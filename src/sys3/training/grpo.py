@@ -99,7 +99,7 @@ class PricedGRPOTrainer(ResumableTrainer, GRPOTrainer):
             self._metrics["train"][name].append(value)
 
     def roll_out(self, prompts: Sequence[str], trainer: Any = None) -> dict[str, Any]:
-        """TRL's `rollout_func`. The mask keeps a forced cue out of the loss."""
+        """TRL's `rollout_func`. The mask keeps forced text and tools' results out of the loss."""
         orders, modes = [], self.regulator.modes
         for prompt, group in groupby(prompts):
             index, price, forced = json.loads(prompt)
@@ -115,7 +115,9 @@ class PricedGRPOTrainer(ResumableTrainer, GRPOTrainer):
             )
             orders.append(Order([rollout], len(list(group))))
         replies = trajectories(self, orders, len(prompts))
-        logprobs = [[p for s in r.after_prompt for p in s.logprobs or [None] * s.tokens] for r in replies]
+        logprobs = [
+            [p for s in r.after_prompt for p in s.logprobs or [None] * (s.tokens - s.fee)] for r in replies
+        ]
         return {
             "prompt_ids": [reply.after_prompt[0].prompt_ids for reply in replies],
             "completion_ids": [reply.ids for reply in replies],

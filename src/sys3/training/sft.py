@@ -14,11 +14,12 @@ from trl import SFTTrainer
 
 from sys3.core.prompts import special_tokens
 from sys3.core.regulator import Regulator
-from sys3.core.types import Problem
+from sys3.core.types import Author, Problem
 from sys3.data.labels.examples import SftRow
 from sys3.engines.local import load_model, load_tokenizer
 from sys3.engines.tokens import checked_prompt_ids
 from sys3.rollout.machine import Rollout
+from sys3.rollout.plans import by_author
 from sys3.training.arguments import lora_config, training_dtype
 from sys3.training.mode_tokens import add_modes, mode_token_ids
 from sys3.training.resumable import ResumableTrainer
@@ -55,19 +56,30 @@ def sft_rows(
         for example in examples
     ]
     prompts = checked_prompt_ids(tokenizer, requests, limit)
-    solutions = tokenizer([str(example.solution or "") for example in examples], add_special_tokens=False)
     mode_ids = mode_token_ids(tokenizer, regulator)
     modes = {mode.name: (mode, token) for mode, token in zip(regulator.modes, mode_ids, strict=True)}
     control = {*mode_ids, *tokenizer.convert_tokens_to_ids(special_tokens(tokenizer))}
     rows = []
-    for example, prompt, solution in zip(examples, prompts, solutions["input_ids"], strict=True):
-        mode, token = modes[example.mode]
+    for example, prompt in zip(examples, prompts, strict=True):
+        (mode, token), problem = modes[example.mode], by_id[example.id]
+        solution: list[int] = []
+        labels: list[int] = []
+        usable = bool(example.solution)
+        for segment in by_author(mode, str(example.solution or ""), problem.lang, problem.task):
+            ids = tokenizer.encode(segment.text, add_special_tokens=False)
+            # A step's turn starts with the end token of the one before, which is the model's to write.
+            own = len(ids) if segment.author == Author.MODEL else int(segment.opens_turn)
+            usable &= segment.author != Author.MODEL or control.isdisjoint(ids)
+            solution, labels = solution + ids, labels + ids[:own] + [IGNORED] * (len(ids) - own)
         # Text can take more tokens when read again than when it was sampled; past the cap it would be wrong.
-        usable = solution and len(solution) < mode.max_tokens and control.isdisjoint(solution)
-        ids = [*prompt, token, *solution, tokenizer.eos_token_id] if usable else [*prompt, token]
-        given = len(prompt) + example.rehearsal
-        if len(ids) > given:
-            rows.append({"input_ids": ids, "labels": [IGNORED] * given + ids[given:], "length": len(ids)})
+        usable &= len(solution) < mode.max_tokens
+        end = tokenizer.eos_token_id
+        solution, labels = ([*solution, end], [*labels, end]) if usable else ([], [])
+        if usable or not example.rehearsal:
+            ids, choice = [*prompt, token, *solution], IGNORED if example.rehearsal else token
+            rows.append(
+                {"input_ids": ids, "labels": [IGNORED] * len(prompt) + [choice, *labels], "length": len(ids)}
+            )
     return Dataset.from_list(rows)
 
 

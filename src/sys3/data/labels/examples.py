@@ -119,6 +119,8 @@ def _result(
     # What a mode's rollouts depend on, spelt as format 1 did for a mode with no budget or sampling.
     caps = [
         (m.name, m.max_tokens, *([m.budget, m.cues, m.sampling] if m.budget or m.sampling else []))
+        if not m.needs_rollout
+        else m.model_dump(mode="json")
         for m in settings.modes
     ]
     train = saved_problems(RunFolder.of(settings), "train")

@@ -28,6 +28,16 @@ def solver_key(settings: CollectSettings) -> str:
 def prompt_key(rollout: Rollout) -> str:
     (mode,) = rollout.modes
     added = [(mode.budget, sorted(rollout.cue_texts), mode.sampling)] if mode.budget or mode.sampling else []
+    if mode.needs_rollout:
+        # A tool's cost changes no sample, so the stored ones are priced again.
+        without_cost = {"tools": {"__all__": {"cost"}}}
+        return fingerprint(
+            rollout.messages,
+            mode.max_tokens,
+            rollout.template_kwargs,
+            [step.model_dump(mode="json", exclude=without_cost) for step in mode.each_step],
+            sorted(rollout.cue_texts),
+        )
     return fingerprint(rollout.messages, mode.max_tokens, rollout.template_kwargs, *added)
 
 
@@ -43,7 +53,8 @@ def prompt_keys(rollout: Rollout, problem: Problem, settings: CollectSettings) -
 def ladders_of(settings: CollectSettings) -> dict[str, str]:
     """For each mode's name, one that is equal for the modes that are cut from one trace.
 
-    Modes with no budget among them are sampled apart, since that needs no server that can continue a reply.
+    A plan shares its start with the mode of its first step, and with other plans.
+    Modes with no budget or plan among them are sampled apart, since that needs no server that can continue a reply.
     So are a trained model's, whose replies differ from their mode token on.
     """
     modes = settings.modes
@@ -51,16 +62,21 @@ def ladders_of(settings: CollectSettings) -> dict[str, str]:
         return {mode.name: mode.name for mode in modes}
 
     def drawn_by(mode: Mode) -> tuple[object, ...]:
+        first = mode.each_step[0]
         return (
-            mode.name if mode.instruction is None else (mode.instruction,),
-            mode.examples,
-            mode.thinking,
-            mode.sampling,
+            first.name if first.instruction is None else (first.instruction,),
+            first.examples,
+            first.thinking,
+            first.sampling,
+            first.tools,
+            first.call_markers,
+            {tool.name for step in mode.each_step if step.call_markers for tool in step.tools},
         )
 
     return {
         mode.name: next(
-            (rung.name for rung in modes if rung.budget and drawn_by(rung) == drawn_by(mode)), mode.name
+            (rung.name for rung in modes if (rung.budget or rung.steps) and drawn_by(rung) == drawn_by(mode)),
+            mode.name,
         )
         for mode in modes
     }

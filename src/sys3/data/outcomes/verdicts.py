@@ -121,16 +121,17 @@ class Verdicts:
                 )
 
     def _graded_row(self, cell: Cell, number: int, score: float) -> dict[str, Any]:
-        problem, scored_as = cell.problem, self._as_scored(cell, number)
+        problem, scored_as, reply = cell.problem, self._as_scored(cell, number), cell.replies[number]
         if scored_as not in self._bases:
             self._bases[scored_as] = self._scorer.basis(scored_as)
         return table_row(
-            outcome_of(problem, cell.replies[number], score, cell.traces[number]),
+            outcome_of(problem, reply, score, cell.traces[number]),
             problem,
             source=self._names_sources and problem.source,
             grader=self._settings.grader,
             scored_by=self._bases[scored_as],
             extracted=cell.extracted.get(number),
+            tool_calls=sum(call.ran for call in reply.calls),
         )
 
     def row(self, cell: Cell, number: int, score: float) -> dict[str, Any]:

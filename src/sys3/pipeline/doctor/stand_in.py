@@ -132,7 +132,10 @@ class _ScriptedSolver:
         return [[self.replies[_asked(request)]] * request.n for request in requests]
 
     def cue(self, text: str, template_kwargs: Mapping[str, Any]) -> Segment:
-        return Segment(text, 1, author=Author.FORCED)
+        return self.encode(text)
+
+    def encode(self, text: str) -> Segment:
+        return Segment(text, 1, author=Author.FORCED, ids=())
 
     def close(self) -> None:
         self.replies.clear()

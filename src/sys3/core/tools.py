@@ -1,0 +1,126 @@
+"""Tools: typed Python functions that a mode may call. A signature is the schema."""
+
+import asyncio
+import inspect
+import json
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, NotRequired, get_type_hints
+
+from pydantic import (
+    ConfigDict,
+    NonNegativeInt,
+    PositiveFloat,
+    PydanticUserError,
+    TypeAdapter,
+    model_validator,
+    with_config,
+)
+from typing_extensions import TypedDict
+
+from sys3.core.calculator import calculator
+from sys3.core.errors import UserError
+from sys3.core.settings import Settings
+from sys3.core.types import CallStatus, ToolCall
+from sys3.core.user_code import load_named
+
+BUILT_IN_TOOLS = {"calculator": calculator}
+LONGEST_RESULT = 100_000
+"""Characters."""
+ERRORS_ABOUT_THE_ARGUMENTS = (ValueError, ArithmeticError, LookupError)
+"""The model reads their message. Any other error's may hold an address or a key, so only its type is told."""
+
+
+class ToolSettings(Settings):
+    name: str
+    """calculator, module:function or file.py:function."""
+    cost: NonNegativeInt = 0
+    """Tokens charged for each call that runs, beside those of its result."""
+    timeout: PositiveFloat = 10.0
+    """Seconds."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_a_name(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _names_a_function(self) -> "ToolSettings":
+        if self.name not in BUILT_IN_TOOLS and ":" not in self.name:
+            raise ValueError(f"a tool is calculator, module:function or file.py:function, not '{self.name}'")
+        return self
+
+    @property
+    def called(self) -> str:
+        """The name that the model writes."""
+        return self.name.rpartition(":")[2]
+
+
+@dataclass(frozen=True)
+class Tool:
+    function: Callable[..., Any]
+    description: str
+    signature: inspect.Signature
+    validator: TypeAdapter[Any]
+
+    def checked(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """As the function's own types. Raises ValueError unless they fit the schema as they stand."""
+        return self.validator.validate_json(json.dumps(arguments, allow_nan=False), strict=True)
+
+
+@cache
+def load_tool(name: str) -> Tool:
+    function = BUILT_IN_TOOLS.get(name) or load_named(name, "tool")
+    try:
+        signature, hints = inspect.signature(function), get_type_hints(function, include_extras=True)
+        fields = {}
+        for key, parameter in signature.parameters.items():
+            by_name = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+            if key not in hints or not by_name:
+                raise UserError(f"the tool '{name}' needs a name and a type for its parameter '{parameter}'.")
+            fields[key] = hints[key] if parameter.default is parameter.empty else NotRequired[hints[key]]
+        arguments = TypedDict("arguments", fields)  # type: ignore[misc]
+        validator: TypeAdapter[Any] = TypeAdapter(with_config(ConfigDict(extra="forbid"))(arguments))
+        validator.json_schema()
+    except (TypeError, ValueError, NameError, PydanticUserError) as error:
+        cause = str(error).partition(". ")[0]
+        raise UserError(f"the tool '{name}' must be a function whose types JSON can hold: {cause}.") from None
+    summary = (inspect.getdoc(function) or "").partition("\n\n")[0]
+    return Tool(function, " ".join(summary.split()), signature, validator)
+
+
+def tool_schema(settings: ToolSettings) -> dict[str, Any]:
+    """As chat templates take it."""
+    tool = load_tool(settings.name)
+    parameters = {key: value for key, value in tool.validator.json_schema().items() if key != "title"}
+    function = {"name": settings.called, "description": tool.description, "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+def _outcome(call: ToolCall) -> tuple[CallStatus, str]:
+    try:
+        tool = load_tool(call.tool)
+        value = tool.function(**tool.checked(call.arguments))
+        value = asyncio.run(value) if inspect.iscoroutine(value) else value
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    except ERRORS_ABOUT_THE_ARGUMENTS as error:
+        return CallStatus.ERROR, str(error)
+    except BaseException as error:
+        return CallStatus.ERROR, type(error).__name__
+    return CallStatus.OK if len(text) <= LONGEST_RESULT else CallStatus.TOO_LONG, text
+
+
+def run_call(call: ToolCall, timeout: float) -> ToolCall:
+    """With its status and raw result. A refused call comes back as it is. A late one is left to end unheard."""
+    if call.status:
+        return call
+    outcome: Future[tuple[CallStatus, str]] = Future()
+    threading.Thread(target=lambda: outcome.set_result(_outcome(call)), daemon=True).start()
+    try:
+        status, text = outcome.result(timeout)
+    except TimeoutError:
+        status, text = CallStatus.TIMEOUT, ""
+    return replace(call, status=status, result=text[:LONGEST_RESULT].encode(errors="replace").decode())
