@@ -1,6 +1,7 @@
 """What a trained model was taught: its modes, prices and sampling. Stored beside its weights."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -56,11 +57,13 @@ class Regulator(ModeSettings, Sampling):
     def max_reply_tokens(self) -> int:
         return 1 + max(mode.max_tokens for mode in self.modes)
 
-    def require_trusted_tools(self, trusted: bool) -> None:
-        """Call before running a model whose manifest, rather than the user's own recipe, names the modes."""
-        steps = (step for mode in self.modes for step in mode.each_step)
-        named = sorted({tool.name for step in steps for tool in step.tools} - BUILT_IN_TOOLS.keys())
-        if named and not trusted:
+    def require_trusted_tools(self, trusted: bool, own: Sequence[Mode] = ()) -> None:
+        """Call before running a model from its manifest. `own` are the modes of the user's own recipe."""
+
+        def tools(modes: Sequence[Mode]) -> set[str]:
+            return {tool.name for mode in modes for step in mode.each_step for tool in step.tools}
+
+        if not trusted and (named := sorted(tools(self.modes) - tools(own) - BUILT_IN_TOOLS.keys())):
             raise UserError(
                 f"this model calls {', '.join(named)}, which is code that would run here. "
                 "If you trust it, set trust_remote_code to true."

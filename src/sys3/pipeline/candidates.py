@@ -58,6 +58,7 @@ class Candidate:
 
     def open(self, recipe: EvalSettings, stack: ExitStack) -> Engine:
         location = self.location
+        self.regulator.require_trusted_tools(recipe.trust_remote_code, recipe.modes)
         if is_url(location):
             name = recipe.served_name or _only_served_model(location)
             served = {"engine": "openai", "base_url": location, "model_name_or_path": name}

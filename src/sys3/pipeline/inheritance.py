@@ -9,6 +9,7 @@ from sys3.core.errors import UserError
 from sys3.core.regulator import Regulator, trained_folder
 from sys3.core.settings import PriceSettings, validate
 from sys3.data.problems.seen import run_of, seen_by
+from sys3.engines.settings import EngineSettings
 
 _OF_ONE_ROUND = re.compile(
     r"(validation_|test_)?data|(validation|test)_fraction|max_\w+_problems|skip_bad_rows|output_dir"
@@ -55,7 +56,11 @@ def with_inherited(
         return dict(values)
     run = run_of(model)
     recipe = _run_keys(read_config(str(run.config))) if run and run.config.is_file() and not values else {}
-    keys = recipe | _model_keys(Regulator.load(model), given) | dict(values) | {"demo_solver_steps": 0}
+    regulator = Regulator.load(model)
+    if "modes" not in given:
+        trust = validate(EngineSettings, {"trust_remote_code": given.get("trust_remote_code", False)})
+        regulator.require_trusted_tools(trust.trust_remote_code)
+    keys = recipe | _model_keys(regulator, given) | dict(values) | {"demo_solver_steps": 0}
     if given.get("output_dir") is None or _lies_in(model, given["output_dir"]):
         if overrides.get("output_dir"):
             raise UserError(f"a run in {given['output_dir']} would overwrite {name}. Use another output_dir.")

@@ -7,7 +7,7 @@ from typing import Any
 
 from sys3.core.instructions import built_in_cues
 from sys3.core.modes import END_OF_THINKING
-from sys3.core.types import Ending, FinishReason, Request, Segment, Trajectory
+from sys3.core.types import Ending, FinishReason, Request, Segment, ToolCall, Trajectory
 from sys3.rollout.machine import Cues, Rollout
 
 START_OF_THINKING = "<think>"
@@ -62,11 +62,13 @@ class Constrained(Rollout):
     def constrains(self, request: Request) -> bool:
         return self.constraint.keys() <= request.sampling.keys()
 
-    def step(self, so_far: Trajectory, cues: Cues) -> tuple[Trajectory, Request | None]:
+    def step(self, so_far: Trajectory, cues: Cues) -> tuple[Trajectory, Request | ToolCall | None]:
         if isinstance(so_far, Answered):
             return so_far, None
         so_far, request = self._free.step(so_far, cues)
-        written = Trajectory(so_far.after_prompt).text
+        if isinstance(request, ToolCall):
+            return so_far, request
+        written = Trajectory(so_far.after_prompt).last_turn
         has_thought = END_OF_THINKING in written
         if request and (self.unless or not has_thought):
             return so_far, replace(request, may_continue=True)
@@ -105,6 +107,6 @@ class Untemplated(Rollout):
     stock: bool = True
     raw_prompt: str | Sequence[int] = ""
 
-    def step(self, so_far: Trajectory, cues: Cues) -> tuple[Trajectory, Request | None]:
+    def step(self, so_far: Trajectory, cues: Cues) -> tuple[Trajectory, Request | ToolCall | None]:
         so_far, request = super().step(so_far, cues)
-        return so_far, request and replace(request, raw_prompt=self.raw_prompt)
+        return so_far, replace(request, raw_prompt=self.raw_prompt) if isinstance(request, Request) else None

@@ -99,7 +99,7 @@ def probings(settings: CollectSettings) -> dict[str, Probing]:
     """By mode. Of a ladder only the top rung is probed, since the others are cut from its trace."""
     ladders = ladders_of(settings)
     by_reach = sorted(settings.modes, key=lambda mode: mode.budget or mode.max_tokens)
-    tops = {ladders[mode.name]: mode for mode in by_reach}.values()
+    tops = {ladders[mode.name]: mode for mode in by_reach if not mode.steps}.values()
     found = {mode.name: probing for mode in tops if (probing := _probing(mode, settings)).rungs}
     if settings.probe_at and not found:
         raise UserError(
