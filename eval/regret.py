@@ -27,12 +27,22 @@ from sys3.eval.checkpoints import checkpoint_outcomes, scored_problems, store_sh
 from sys3.eval.comparison import write_per_problem
 from sys3.eval.evaluation import evaluate
 from sys3.eval.page import write_report
+from sys3.eval.regression.harms import add_regression
 from sys3.eval.terminal import print_report
-from sys3.pipeline.candidates import Candidate, enclosing_run, find_candidates, is_url, stage_results
+from sys3.pipeline.candidates import (
+    Candidate,
+    enclosing_run,
+    find_candidates,
+    is_exported,
+    is_url,
+    shipped,
+    stage_results,
+)
 from sys3.pipeline.evaluation import EvalSettings
 from sys3.pipeline.loader import build_recipe, read_arguments, read_config
 from sys3.pipeline.previous import add_comparison, previous_model, round_notes, unseen_by
-from sys3.training.export import scored_as, write_card
+from sys3.pipeline.regression import check_regression, regression_prompts
+from sys3.training.export import follow_report, scored_as
 
 
 def read_settings(argv: Sequence[str]) -> tuple[EvalSettings, RunFolder | None]:
@@ -135,6 +145,8 @@ def main(argv: Sequence[str]) -> None:
                 generate_shard(previous.settings, [previous.candidate], problems)
             note("When every shard has ended, run sys3 eval without num_shards to write the report.")
             return
+        model = shipped(candidates, run, settings) if candidates else None
+        general = regression_prompts(settings) if model else []
         keys = {candidate.name: scored_as(candidate.identity, settings) for candidate in candidates}
         checkpoints = [each for candidate in candidates for each in scored(candidate, settings, problems)]
         if run and run.metrics.exists() and run.is_cut(run.metrics):
@@ -148,6 +160,7 @@ def main(argv: Sequence[str]) -> None:
             progress,
             gpu_hours=gpu_hours(settings, run),
             table_of="previous" if is_later_round else "base",
+            shipped=model.name if model else None,
         )
         report["scored_as"] = keys
         report["model"], report["data"] = subject(settings, run)
@@ -157,9 +170,16 @@ def main(argv: Sequence[str]) -> None:
         write_per_problem(output, [*before, *checkpoints], problems)
         if run and previous:
             add_comparison(report, previous, run, output)
+        if model:
+            price = report["recommendation"]["model_price"]
+            if price is None:
+                price = model.regulator.headline_price
+            elif settings.names_a_target and run and run.path == output and is_exported(model, run, settings):
+                report["default_price"] = price
+            add_regression(report, check_regression(settings, model, general, price))
         write_report(report, output)
         if run and run.path == output and run.export.exists():
-            write_card(run.export, output / "report.json")
+            follow_report(run.export, run)
     print_report(report)
     print(f"\n{output / 'report.html'}")
 

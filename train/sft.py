@@ -25,7 +25,9 @@ def train(recipe: Recipe, stage: Stage) -> None:
 
     from sys3.data.labels.examples import run_regulator, verified_examples
     from sys3.data.problems.snapshot import saved_problems
+    from sys3.pipeline.regression import replay_prompts
     from sys3.training.arguments import sft_arguments
+    from sys3.training.general_replay import replay_rows
     from sys3.training.merge import merge_checkpoint
     from sys3.training.mode_tokens import mode_token_ids
     from sys3.training.resumable import training_stage
@@ -39,6 +41,8 @@ def train(recipe: Recipe, stage: Stage) -> None:
         stage.has_ended,
     )
     with training_stage(recipe, stage):
+        replayed, general = replay_rows(recipe, regulator, replay_prompts(recipe), len(examples))
+        examples, problems = examples + replayed, problems + general
         model, tokenizer = load_untrained_regulator(recipe, regulator)
         trainer = ModeSFTTrainer(
             model,

@@ -13,6 +13,7 @@ from sys3.eval.decision.choosing import validation_figures
 from sys3.eval.evaluation import evaluate
 from sys3.eval.intervals import paired_change, share_saved
 from sys3.eval.page import render_page
+from sys3.eval.regression.harms import add_regression, not_checked
 from sys3.eval.settings import HarnessSettings
 from sys3.eval.terminal import print_report
 
@@ -152,6 +153,20 @@ def test_a_models_price_is_chosen_on_its_validation_figures(trained):
 
     misled = run(rows, [model], [logged(5, PRICE, 0.88, 550), logged(5, 0.01, 0.88, 100)])
     assert choice(misled) == ("grpo", 0.01) and not misled["operating_point"]["holds"]
+
+
+def test_only_a_regression_holds_the_export_back(trained):
+    rows, model = trained
+    report = run(rows, [model], [logged(5, PRICE, 0.88, 550)])
+    for kind, advice in (
+        ("not_checked", "ship"),
+        ("unclear", "ship"),
+        ("passed", "ship"),
+        ("regressed", "hold"),
+    ):
+        add_regression(report, not_checked("") | {"kind": kind})
+        assert report["recommendation"]["kind"] == f"{advice}_export"
+    assert report["recommendation"]["text"].startswith("Do not ship")
 
 
 def test_with_no_validation_figures_a_third_of_the_test_problems_choose(trained):

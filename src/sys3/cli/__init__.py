@@ -17,6 +17,7 @@ COMMANDS = {
     "grpo": "optimise correct − price × tokens",
     "export": "write a plain Hugging Face model",
     "eval": "score checkpoints, a served model or an outcome table",
+    "regression": "did training hurt anything else?",
     "compare": "two runs or exports on their common test problems, paired",
     "modes": "which modes of an outcome table earn their place",
     "simulate": "the harness on a synthetic stream",
@@ -39,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     with exit_on_user_error():
         if command in ("--help", "-h"):
             print("usage: sys3 COMMAND [--config FILE_OR_RECIPE] [--key value ...] [--help]\n")
-            print("\n".join(f"  {name:<9} {summary}" for name, summary in COMMANDS.items()))
+            print("\n".join(f"  {name:<10} {summary}" for name, summary in COMMANDS.items()))
         elif command == "--version":
             print(version("sys3"))
         elif command in COMMANDS:

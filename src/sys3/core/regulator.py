@@ -83,6 +83,13 @@ class Regulator(ModeSettings, Sampling):
         """Where the nearest trained price changes, on a logarithmic scale."""
         return [math.sqrt(a * b) or b / 2 for a, b in zip(self.prices, self.prices[1:], strict=False)]
 
+    def checked_price(self, price: float) -> float:
+        if not self.prices[0] <= price <= self.prices[-1]:
+            raise UserError(
+                f"the price must be within the trained range, {self.prices[0]:g} to {self.prices[-1]:g}; got {price:g}."
+            )
+        return price
+
     def split_reply(self, text: str) -> tuple[Mode | None, str]:
         """The mode that a reply chose, if it starts with a mode token, and the rest of its text."""
         for mode in self.modes:

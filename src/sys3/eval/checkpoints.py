@@ -202,6 +202,24 @@ def _opened_once(open_engine: Callable[[ExitStack], Engine], stack: ExitStack) -
     return cache(lambda: stack.enter_context(closing(open_engine(stack))))
 
 
+def stored_replies(
+    name: str,
+    asked: Sequence[tuple[Problem, Rollout]],
+    open_engine: Callable[[ExitStack], Engine],
+    store: Path | None,
+) -> list[Trajectory | None]:
+    """One reply to each, or None where the engine failed. It starts only for those that `store` lacks."""
+    cases = []
+    for problem, rollout in asked:
+        key = fingerprint(rollout.messages, rollout.template_kwargs, rollout.longest, rollout.sampling)
+        cases.append(_Case(problem, 0, None, Order([rollout], 1, int(key, 16) % 2**30), key))
+    with ExitStack() as stack:
+        replies = {
+            c.key: reply for c, reply in _Replies(name, _opened_once(open_engine, stack), store).to(cases)
+        }
+    return [replies.get(case.key) for case in cases]
+
+
 def store_shard(
     name: str,
     problems: Sequence[Problem],

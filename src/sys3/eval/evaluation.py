@@ -95,20 +95,22 @@ def evaluate(
     problems: Sequence[Problem] = (),
     gpu_hours: float | None = None,
     table_of: TableOf = "base",
+    shipped: str | None = None,
 ) -> Report:
     """Score the fixed modes, the named policies, further `policies` and `checkpoints` on held-out problems.
 
     `outcomes` is the base model's table. List `checkpoints` in training order: the verdict on training is
     about the last. `progress` holds validation figures from training, on which its price is chosen. `problems`
     lend the columns of their source rows to policies, where the table does not repeat them. `gpu_hours` is
-    what training took. `table_of` is what the report calls the table's model.
+    what training took. `table_of` is what the report calls the table's model. `shipped` names the checkpoint
+    that the recommendation may pick, if not the last.
     """
     entrants = [*build_policies(settings.policies, settings.seed), *policies]
     splits = split_outcomes(outcomes, problems)
     grid, headline = price_grid(outcomes, settings)
     prices = sorted({*grid, headline, *(price for checkpoint in checkpoints for price in checkpoint.free)})
     return evaluate_splits(
-        splits, settings, prices, headline, entrants, checkpoints, progress, gpu_hours, table_of
+        splits, settings, prices, headline, entrants, checkpoints, progress, gpu_hours, table_of, shipped
     )
 
 
@@ -122,6 +124,7 @@ def evaluate_splits(
     progress: Sequence[Mapping[str, Any]] = (),
     gpu_hours: float | None = None,
     table_of: TableOf = "base",
+    shipped: str | None = None,
 ) -> Report:
     notes = list(splits.notes)
     test = with_budgets(splits.test, notes)
@@ -142,7 +145,7 @@ def evaluate_splits(
         }
         for checkpoint in checkpoints
     }
-    last = next((name for name in reversed(replies) if not name.endswith(STOCK)), "")
+    last = shipped or next((name for name in reversed(replies) if not name.endswith(STOCK)), "")
     choice = choose(
         splits, test, entrants, prices, (last, replies[last]) if last else None, progress, settings
     )
@@ -210,7 +213,8 @@ def evaluate_splits(
         prices=[_price_report(result, price, oracle, orders, sources) for price, result in results.items()],
         progress=[dict(row) for row in progress],
         mistakes=top.mistakes.get(top.featured(top.mistakes) or "", []),
-        settings=settings.model_dump(mode="json", include=set(HarnessSettings.model_fields)),
+        settings=settings.model_dump(mode="json", include=set(HarnessSettings.model_fields))
+        | {"max_accuracy_drop": settings.max_accuracy_drop},
         measure=measure,
         table_of=table_of,
         operating_point=point,

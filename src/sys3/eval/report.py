@@ -3,7 +3,9 @@
 from typing import Any, Literal, NotRequired, TypedDict
 
 Kind = Literal["fixed", "mix", "policy", "rule", "privileged", "checkpoint"]
-Advice = Literal["ship_export", "ship_router", "ship_rule", "set_budget", "change_nothing", "collect_more"]
+Advice = Literal[
+    "ship_export", "hold_export", "ship_router", "ship_rule", "set_budget", "change_nothing", "collect_more"
+]
 Measure = Literal["accuracy", "agreement", "score"]
 """What the keys named `accuracy` hold. A score is a mean over problems of both other kinds."""
 
@@ -195,6 +197,35 @@ class Recommendation(TypedDict):
     training_usd: float | None
     break_even_requests: int | None
     sources: dict[str, Comparison]
+    model_price: NotRequired[float | None]
+    """The trained model's best price on validation problems, even where something simpler is recommended."""
+
+
+class Harm(TypedDict):
+    """The share of prompts with one kind of fault, before and after training."""
+
+    prompts: int
+    base: float
+    trained: float
+    change: Interval
+    allowed: float
+
+
+class HarmedReply(TypedDict):
+    question: str
+    base: str
+    trained: str
+    harms: list[str]
+
+
+class Regression(TypedDict):
+    kind: Literal["passed", "regressed", "unclear", "not_checked"]
+    text: str
+    prompts: int
+    harms: dict[str, Harm]
+    examples: list[HarmedReply]
+    model: NotRequired[str]
+    price: NotRequired[float]
 
 
 class Lever(TypedDict):
@@ -222,6 +253,9 @@ class Report(TypedDict):
     settings: dict[str, Any]
     operating_point: NotRequired[OperatingPoint]
     recommendation: NotRequired[Recommendation]
+    regression: NotRequired[Regression]
+    default_price: NotRequired[float]
+    """The price that became the default of the run's export."""
     levers: NotRequired[list[Lever]]
     model: NotRequired[str]
     data: NotRequired[str]

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import Annotated
 
-from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from sys3.core.errors import UserError, suggest
 from sys3.core.settings import OneOrMore, PriceSettings
+from sys3.data.problems.settings import Sources
 from sys3.tasks.settings import TaskSettings
 
 BUILT_IN_POLICIES = ("thompson", "thompson_warm", "router", "plan_decoder", "stop", "vote")
@@ -54,11 +55,16 @@ class HarnessSettings(PriceSettings):
     baseline: str | None = None
     """The mode that you run today, or MODE@AT for a budget. Defaults to the most accurate fixed mode."""
     max_accuracy_drop: float = Field(0.01, ge=0, lt=1)
-    """The accuracy that you can spare against the baseline, as a share: 0.01 is one point."""
+    """The accuracy that you can spare against the baseline, as a share: 0.01 is one point. Naming it or a
+    baseline makes the price that is chosen the default of the run's export."""
     usd_per_million_tokens: NonNegativeFloat | None = None
     """What a million completion tokens cost you. The report then gives the cost of a thousand requests."""
     usd_per_gpu_hour: NonNegativeFloat | None = None
     """With the key above, the report gives the traffic at which a run's training has paid for itself."""
+
+    @property
+    def names_a_target(self) -> bool:
+        return self.baseline is not None or "max_accuracy_drop" in self.model_fields_set
 
 
 def check_baseline(settings: HarnessSettings, modes: Sequence[str]) -> None:
@@ -75,3 +81,8 @@ class ScoringSettings(PriceSettings, TaskSettings):
     """Free replies per test problem and price when a checkpoint is scored."""
     routing_k: PositiveInt = 4
     """Samples per test problem and mode in a checkpoint's own forced-mode table."""
+    regression_data: Sources = Field(default_factory=list)
+    """Prompts from outside the task, with or without answers, on which the trained model is compared with its
+    base. Defaults to a small bundled set."""
+    max_regression_prompts: NonNegativeInt = 256
+    """Use only so many of them. 0 turns the check off."""

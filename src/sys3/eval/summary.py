@@ -1,7 +1,8 @@
 """The top of the page and of the terminal's report: tables for a reader who has to decide."""
 
 from sys3.eval.formatting import change_text, percent, saving_text, source_sentence
-from sys3.eval.report import Report, Usage, measure
+from sys3.eval.regression.harms import HARMS
+from sys3.eval.report import Regression, Report, Usage, measure
 
 Grid = tuple[list[str], list[list[str]]]
 """A header and rows."""
@@ -37,6 +38,8 @@ def usage_grid(report: Report) -> Grid:
 def remarks(report: Report) -> list[str]:
     """What training cost, and how each source fares against the previous model and the baseline."""
     advice, lines = report["recommendation"], []
+    if "default_price" in report:
+        lines.append(f"The export now uses the price {report['default_price']:g} where a request names none.")
     if advice["training_usd"] is not None:
         requests = advice["break_even_requests"]
         repaid = (
@@ -51,6 +54,20 @@ def remarks(report: Report) -> list[str]:
         f"{report['sources'][source]['measure']} {change_text(part['accuracy_change'])}."
         for source, part in advice["sources"].items()
     ]
+
+
+def harm_grid(regression: Regression) -> Grid:
+    rows = [
+        [
+            HARMS[name].capitalize(),
+            percent(harm["base"]),
+            percent(harm["trained"]),
+            change_text(harm["change"]),
+            f"{harm['prompts']:,}",
+        ]
+        for name, harm in regression["harms"].items()
+    ]
+    return ["share of", "base", regression["model"], "change", "prompts"], rows
 
 
 def lever_grid(report: Report) -> Grid:

@@ -21,7 +21,7 @@ from sys3.eval.formatting import (
     solved_text,
     source_tables,
 )
-from sys3.eval.report import PriceReport, Report, headline, measure, table_of
+from sys3.eval.report import PriceReport, Regression, Report, headline, measure, table_of
 
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
@@ -114,9 +114,26 @@ def _print_checkpoints(report: Report) -> None:
         say(f"Utility of {pair}: {gain_text(difference['gain'])}")
 
 
+def print_regression(regression: Regression) -> None:
+    say(regression["text"])
+    if regression["harms"]:
+        say()
+        print_table(*summary.harm_grid(regression))
+    for example in regression["examples"]:
+        say()
+        for label, text in (
+            ("asked", example["question"]),
+            ("base", example["base"]),
+            ("trained", example["trained"]),
+        ):
+            say(f"{label:>7}: {text!r}")
+
+
 def _print_summary(report: Report) -> None:
     say(report["recommendation"]["opening"])
     say(report["recommendation"]["text"])
+    if regression := report.get("regression"):
+        say(regression["text"])
     say()
     if subject := summary.subject_text(report):
         say(subject)
@@ -124,6 +141,10 @@ def _print_summary(report: Report) -> None:
     for remark in summary.remarks(report):
         say(remark)
     say()
+    if regression and regression["harms"]:
+        say(f"Outside the task, at price {regression['price']:g}")
+        print_table(*summary.harm_grid(regression))
+        say()
     if report["levers"]:
         say(f"Each lever at price {report['headline_price']:g}, in points of {measure(report)} net of tokens")
         print_table(*summary.lever_grid(report))

@@ -11,12 +11,14 @@ from sys3.core.errors import UserError
 from sys3.core.regulator import MANIFEST, Regulator
 from sys3.core.run_folder import RunFolder
 from sys3.core.stages import read_stamp, result_of
+from sys3.core.storage import read_json_or_nothing
 from sys3.core.weights import model_identity
 from sys3.engines.base import Engine
 from sys3.engines.opening import open_engine
 from sys3.engines.settings import check_url, environment
 from sys3.pipeline.evaluation import EvalSettings
 from sys3.training.checkpoints import MARKER, Checkpoint, whole_checkpoints
+from sys3.training.export import scored_as
 from sys3.training.trl_keys import STAGES
 
 
@@ -153,3 +155,14 @@ def find_candidates(
     found = {c.location: c for model in models for c in _stands_for(model, run, regulator)}
     uses = Counter(candidate.name for candidate in found.values())
     return [c if uses[c.name] == 1 else replace(c, name=c.location) for c in found.values()]
+
+
+def is_exported(candidate: Candidate, run: RunFolder | None, settings: EvalSettings) -> bool:
+    origin = read_json_or_nothing(run.export / "origin.json") if run else {}
+    own = candidate.name, scored_as(candidate.identity, settings)
+    return own == (origin.get("stage"), origin.get("scored_as"))
+
+
+def shipped(candidates: Sequence[Candidate], run: RunFolder | None, settings: EvalSettings) -> Candidate:
+    """The one that advice is about: the run's export if it is among them, or else the last."""
+    return next((c for c in candidates if is_exported(c, run, settings)), candidates[-1])

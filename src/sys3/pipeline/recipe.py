@@ -1,9 +1,9 @@
 """A recipe: the settings of every stage together."""
 
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import NonNegativeInt
+from pydantic import NonNegativeInt, SerializerFunctionWrapHandler, model_serializer
 
 from sys3.core.errors import UserError
 from sys3.data.outcomes.settings import CollectSettings
@@ -13,7 +13,13 @@ from sys3.training.settings import TrainingSettings
 
 
 class Recipe(HarnessSettings, ScoringSettings, CollectSettings, TrainingSettings, DataSettings):
-    pass
+    @model_serializer(mode="wrap")
+    def _without_an_unnamed_drop(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Naming it sets the export's price, so a stored config must not name it for the user."""
+        values = dump(self)
+        if "max_accuracy_drop" not in self.model_fields_set:
+            values.pop("max_accuracy_drop", None)
+        return values
 
 
 class RunConfig(Recipe):

@@ -21,6 +21,7 @@ from sys3.eval.settings import check_baseline
 from sys3.pipeline.demo.prepare import prepare_demo_inputs
 from sys3.pipeline.launch import run_here, training_command
 from sys3.pipeline.recipe import RunConfig
+from sys3.pipeline.regression import regression_prompts, replay_prompts
 from sys3.pipeline.stages import collect_stage, export_stage, label_stage
 from sys3.training.settings import check_rollout_engine, stage_of
 
@@ -105,6 +106,8 @@ def run_pipeline(recipe: RunConfig) -> dict[str, float]:
     if not recipe.data:
         raise UserError("'data' is required: a file of problems, or a data set's name.")
     check_baseline(recipe, [mode.name for mode in recipe.modes])
+    regression_prompts(recipe)
+    replay_prompts(recipe)
     check_rollout_engine(recipe)
     training_command("sft", recipe)
     if trained_folder(recipe.model_name_or_path):

@@ -1,6 +1,7 @@
 """The export: a plain Hugging Face model whose defaults are the ones it was scored with. Needs no torch."""
 
 import json
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +17,8 @@ from sys3.eval.report import table_of
 from sys3.training.settings import TrainingSettings
 
 SAMPLING_KEYS = ("temperature", "top_p", "top_k")
+_DEFAULT_PRICES = re.compile(r'(sys3 = namespace\(price=|"medium": )[^,]+')
+"""Where `regulator_template` writes the headline price: once as the default, and twice among the efforts."""
 
 
 def scored_as(identity: str | None, settings: TrainingSettings) -> str:
@@ -49,7 +52,7 @@ def exporting(settings: TrainingSettings, stage: str) -> Iterator[Path]:
         origin: dict[str, Any] = {"stage": stage, "base_model": _base_model(str(settings.model_name_or_path))}
         origin |= {"round": seen.rounds} if seen.rounds > 1 else {}
         write_json(scratch / "origin.json", origin | {"scored_as": scored_as(identity, settings)})
-        write_card(scratch, folder.path / "report.json")
+        follow_report(scratch, folder)
         yield scratch
 
 
@@ -70,15 +73,39 @@ def _figures(report: Any, name: str) -> list[str]:
             )
     if name == list(report["scored_as"])[-1] and report.get("training_verdict"):
         lines += ["", report["training_verdict"]["text"]]
+    if (regression := report.get("regression")) and regression.get("model", name) == name:
+        lines += ["", regression["text"]]
     return lines
 
 
-def write_card(export: Path, report_path: Path) -> None:
-    """The model card. It quotes the report only if that scored this very model."""
+def _set_default_price(export: Path, regulator: Regulator) -> None:
+    """For a request that names no price, or a medium effort: in the template for vLLM, and the manifest for sys3."""
+    path = export / "chat_template.jinja"
+    before = path.read_bytes().decode()
+    after = _DEFAULT_PRICES.sub(
+        lambda found: found[1] + json.dumps(regulator.headline_price), before, count=3
+    )
+    if after != before:
+        write_text(path, after)
+    if regulator != Regulator.load(export):
+        regulator.save(export)
+
+
+def follow_report(export: Path, run: RunFolder) -> None:
+    """Sets the default price and writes the model card. The report has a say only if it scored this model."""
     regulator, origin = Regulator.load(export), read_json(export / "origin.json")
-    report = read_json_or_nothing(report_path)
+    report = read_json_or_nothing(run.path / "report.json")
+    if report.get("scored_as", {}).get(origin["stage"]) == origin["scored_as"]:
+        trained = Regulator.load(run.model(origin["stage"])).headline_price
+        regulator = regulator.model_copy(update={"headline_price": report.get("default_price", trained)})
+        _set_default_price(export, regulator)
+    else:
+        report = {}
+    _write_card(export, regulator, origin, report)
+
+
+def _write_card(export: Path, regulator: Regulator, origin: dict, report: dict) -> None:
     name = origin["stage"]
-    scored = report.get("scored_as", {}).get(name) == origin["scored_as"]
     rounds = f", in round {origin['round']}" if "round" in origin else ""
     efforts = ", ".join(f"`{effort}` = {price:g}" for effort, price in regulator.effort_prices.items())
     lines = [
@@ -99,6 +126,6 @@ def write_card(export: Path, report_path: Path) -> None:
         f"The sampling defaults are temperature {regulator.temperature:g}, top-p {regulator.top_p:g} and top-k "
         f"{regulator.top_k}. Other values change which modes it picks.",
         *["", "## Held-out figures", ""],
-        *(_figures(report, name) if scored else ["Not scored yet. `sys3 eval` on its run fills this in."]),
+        *(_figures(report, name) if report else ["Not scored yet. `sys3 eval` on its run fills this in."]),
     ]
     write_text(export / "README.md", "\n".join(lines) + "\n")

@@ -12,7 +12,9 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from sys3.core.errors import UserError
 from sys3.core.run_folder import RunFolder
 from sys3.core.stages import Stage, read_stamp
+from sys3.core.weights import sampled_digest
 from sys3.data.labels.settings import LabelSettings
+from sys3.data.problems.settings import Sources
 from sys3.engines.settings import EngineSettings
 from sys3.tasks.settings import TaskSettings
 from sys3.training.checkpoints import MARKER
@@ -42,6 +44,10 @@ _RESUMABLE_PREFIXES = (
 class TrainingSettings(LabelSettings, EngineSettings, TaskSettings):
     mode_loss_weight: PositiveFloat = 1.0
     """SFT's weight on a row's mode token, against 1 for the mean over its solution."""
+    replay_share: float = Field(0.0, ge=0, le=10)
+    """For each of SFT's rows, so many more teach the base model's own replies to general prompts."""
+    replay_data: Sources = Field(default_factory=list)
+    """The prompts for that. Defaults to a small bundled set, which the regression check does not score."""
     rollout_modes: Literal["sampled", "forced"] = "sampled"
     """In GRPO the model samples its mode, or every mode is forced, grpo.num_generations times each."""
     mode_exploration: NonNegativeFloat = 0.1
@@ -67,13 +73,22 @@ class TrainingSettings(LabelSettings, EngineSettings, TaskSettings):
     """Keys of TRL's GRPOConfig, and its LoRA keys."""
 
 
+def _replay(settings: TrainingSettings) -> list[Any]:
+    """Nothing without replay, so that earlier runs keep their fingerprint."""
+    files = [Path(source.path).expanduser() for source in settings.replay_data]
+    prompts = [sampled_digest(file) if file.is_file() else file.name for file in files]
+    return [settings.replay_share, *prompts] if settings.replay_share else []
+
+
 def _stage(settings: TrainingSettings, name: str, rows_per_process: int, processes: int) -> Stage:
     keys, reward = getattr(settings, name), name == "grpo" and settings.reward_changes
     stage = Stage.of(
         RunFolder.of(settings),
         name,
         Path(settings.model_name_or_path or "").name if name == "sft" else None,
-        [getattr(settings, key) for key in _SHAPING_KEYS[name]] + ([reward] if reward else []),
+        [getattr(settings, key) for key in _SHAPING_KEYS[name]]
+        + ([reward] if reward else [])
+        + (_replay(settings) if name == "sft" else []),
         {key: value for key, value in keys.items() if not key.startswith(_RESUMABLE_PREFIXES)},
         rows_per_process,
     )
@@ -119,6 +134,7 @@ def planned_steps(settings: TrainingSettings, stage: str, train_problems: int, p
     if stage == "sft":
         # At most: a mode is rehearsed only where it has a correct sample.
         rows += round(train_problems * settings.rehearsal * (len(settings.modes) - 1))
+        rows += round(rows * settings.replay_share)
     else:
         groups = len(settings.modes) if settings.rollout_modes == "forced" else 1
         rows *= groups * keys.get("num_generations", TRL_NUM_GENERATIONS) * keys.get("num_iterations", 1)

@@ -72,6 +72,8 @@ class Choice:
     """How many made the choice."""
     all_ruled_out: bool
     """Those already show that every option loses too much."""
+    model_price: float | None
+    """The best of the trained model's options."""
 
 
 def validation_figures(name: str, progress: Progress) -> Progress:
@@ -220,10 +222,12 @@ def choose(
                 options.append(_measured(name, "checkpoint", answered.end_to_end, column, among))
 
     drop, options = settings.max_accuracy_drop, [option for option in options if option.saved >= MIN_SAVING]
+    trained = [option for option in options if option.kind == "checkpoint"]
     return Choice(
         baseline=named,
         option=_simplest_of_the_best(options, drop, len(rows)) if options else None,
         rows=rows,
         problems=len(table),
         all_ruled_out=all(option.change + Z * option.error(option.problems) < -drop for option in options),
+        model_price=_simplest_of_the_best(trained, drop, len(rows)).price if trained else None,
     )

@@ -89,6 +89,7 @@ def operating_point(
         chosen=after,
         training_usd=training,
         break_even_requests=break_even,
+        model_price=choice.model_price,
         sources={
             source: _compared(chosen, baseline, part)
             for source, part in parts.items()

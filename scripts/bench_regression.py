@@ -1,0 +1,71 @@
+"""Does the regression check catch an over-trained model, pass the base model, and does replay cure it?
+
+    python scripts/bench_regression.py FOLDER [--key value ...]
+
+SmolLM2-135M-Instruct is trained on a few generated sums at a high rate, without replay and with it.
+"""
+
+import shutil
+import sys
+import time
+from pathlib import Path
+
+from sys3.cli import main
+from sys3.engines.opening import open_engine
+from sys3.eval.checkpoints import stored_replies
+from sys3.eval.regression.harms import Pair, judged
+from sys3.eval.regression.prompts import plain_rollout
+from sys3.eval.terminal import print_regression
+from sys3.pipeline.loader import load_settings
+from sys3.pipeline.recipe import Recipe
+from sys3.pipeline.regression import BASE_REPLY_TOKENS, regression_prompts
+from sys3.tasks.scorer import load_scorer
+
+KEYS = {
+    "config": "smollm2-sums",
+    "model_name_or_path": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "engine": "transformers",
+    "max_train_problems": 24,
+    "max_validation_problems": 0,
+    "max_test_problems": 0,
+    "sft_check_replies": 0,
+    "sft.learning_rate": 3e-3,
+    "sft.num_train_epochs": 4,
+}
+
+
+def base_against_itself(recipe: Recipe, run: Path) -> None:
+    """The run's stored replies against new ones, which are sampled, so that there is a difference to judge."""
+    problems = regression_prompts(recipe)
+    store = next(path for path in (run / "general_replies").iterdir() if "<mode:" not in path.read_text())
+    first, second = (
+        stored_replies(
+            "the base model",
+            [(p, plain_rollout(p, BASE_REPLY_TOKENS, {"temperature": temperature})) for p in problems],
+            lambda _: open_engine(recipe, BASE_REPLY_TOKENS),
+            store,
+        )
+        for temperature in (0.0, 0.3)
+    )
+    for name, replies in (("greedy", first), ("at temperature 0.3", second)):
+        pairs = [Pair(*parts) for parts in zip(problems, first, replies, strict=True)]
+        print_regression(judged(pairs, load_scorer(recipe), recipe.max_accuracy_drop, True) | {"model": name})
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    flags = [f"--{key}={value}" for key, value in KEYS.items() if f"--{key}" not in sys.argv] + sys.argv[2:]
+    plain, replayed = folder / "over-trained", folder / "with-replay"
+    for command in ("collect", "label"):
+        main([command, *flags, f"--output_dir={plain}"])
+    for run, share in ((plain, 0), (replayed, 0.5)):
+        if not run.exists():
+            shutil.copytree(plain, run, ignore=shutil.ignore_patterns("sft"))
+        main(["sft", *flags, f"--output_dir={run}", f"--replay_share={share}"])
+        print(f"\n== {run.name}")
+        began = time.process_time()
+        main(["regression", str(run)])
+        print(f"{time.process_time() - began:.0f} s of CPU")
+        if run == plain:
+            print("\n== the base model against itself")
+            base_against_itself(load_settings(Recipe, flags), run)

@@ -1,0 +1,112 @@
+"""Runs the regression check: asks the base model and one trained model, one after the other."""
+
+from dataclasses import replace
+from functools import partial
+
+from sys3.core.errors import UserError
+from sys3.core.run_folder import RunFolder
+from sys3.core.types import Problem
+from sys3.core.weights import model_identity
+from sys3.engines.opening import open_engine
+from sys3.eval.checkpoints import stored_replies
+from sys3.eval.regression.harms import Pair, judged, not_checked
+from sys3.eval.regression.prompts import CHECKED, GREEDY, REPLAYED, general_prompts, plain_rollout, why_unfit
+from sys3.eval.report import Regression
+from sys3.pipeline.candidates import Candidate, is_url
+from sys3.pipeline.evaluation import EvalSettings
+from sys3.pipeline.recipe import Recipe
+from sys3.rollout.machine import Rollout
+from sys3.tasks.scorer import Scorer, load_scorer
+from sys3.training.export import scored_as
+
+BASE_REPLY_TOKENS = 96
+"""The least room that the base model gets, however short the modes are."""
+
+
+def _scorer(settings: Recipe) -> Scorer:
+    # The user's own function was written for the task's rows.
+    return load_scorer(settings.model_copy(update={"grader": None, "scorer": None}))
+
+
+def regression_prompts(settings: Recipe) -> list[Problem]:
+    """Call it before any long work: it refuses a `regression_data` that cannot be read or scored."""
+    problems = general_prompts(settings.regression_data or [CHECKED], settings.skip_bad_rows)
+    problems = problems[: settings.max_regression_prompts]
+    _scorer(settings).check(problem for problem in problems if problem.task != "agreement")
+    return problems
+
+
+def replay_prompts(settings: Recipe) -> list[Problem]:
+    """Without those that the check scores, or it would test what was taught."""
+    if not settings.replay_share:
+        if settings.replay_data:
+            raise UserError("replay_data is not used while replay_share is 0. Try --replay_share 0.5.")
+        return []
+    checked, replayed = (
+        general_prompts(sources, settings.skip_bad_rows)
+        for sources in (settings.regression_data or [CHECKED], settings.replay_data or [REPLAYED])
+    )
+    scored = {problem.question.casefold() for problem in checked}
+    if not (own := [problem for problem in replayed if problem.question.casefold() not in scored]):
+        raise UserError(
+            "every prompt to replay is one that the regression check scores. Give others as replay_data."
+        )
+    return own
+
+
+def _pairs(settings: EvalSettings, candidate: Candidate, problems: list[Problem], price: float) -> list[Pair]:
+    regulator, base_model, served = (
+        candidate.regulator,
+        settings.model_name_or_path,
+        is_url(candidate.location),
+    )
+    if not problems:
+        raise UserError("max_regression_prompts is 0")
+    if base_model is None:
+        raise UserError("name the base model with --model_name_or_path")
+    if served and settings.engine != "openai":
+        raise UserError("the model is behind a URL and its base is not. Run sys3 regression on its folder")
+    # Greedy replies differ only where the models do. Native thinking loops unless it is sampled.
+    sampling = {} if any(mode.thinking for mode in regulator.modes) else GREEDY
+    room = max(BASE_REPLY_TOKENS, regulator.max_reply_tokens)
+    plain = [plain_rollout(problem, room, sampling) for problem in problems]
+    priced = [
+        Rollout.priced(p.messages, price, regulator.modes, lang=p.lang, task=p.task, sampling=sampling)
+        for p in problems
+    ]
+    if settings.engine != "openai":
+        unfit = why_unfit(base_model, plain, settings)
+    else:
+        unfit = None if served else why_unfit(candidate.location, priced, settings)
+    if unfit:
+        raise UserError(unfit)
+
+    folder = RunFolder.of(settings).path / "general_replies"
+    base = stored_replies(
+        "the base model",
+        list(zip(problems, plain, strict=True)),
+        lambda _: open_engine(settings, room),
+        folder / f"{scored_as(model_identity(base_model), settings)}.jsonl",
+    )
+    trained = stored_replies(
+        candidate.name,
+        [(problem, replace(r, stock=served)) for problem, r in zip(problems, priced, strict=True)],
+        partial(candidate.open, settings),
+        folder / f"{scored_as(candidate.identity, settings)}.jsonl" if candidate.identity else None,
+    )
+    return [Pair(p, b, t) for p, b, t in zip(problems, base, trained, strict=True) if b and t]
+
+
+def check_regression(
+    settings: EvalSettings, candidate: Candidate, problems: list[Problem], price: float
+) -> Regression:
+    """What keeps it from running is part of the result, so that the rest of a report is never lost to it."""
+    try:
+        pairs = _pairs(settings, candidate, problems, price)
+    except UserError as error:
+        return not_checked(str(error))
+    if 2 * len(pairs) < len(problems):
+        return not_checked("most requests failed")
+    result = judged(pairs, _scorer(settings), settings.max_accuracy_drop, not settings.regression_data)
+    result["model"], result["price"] = candidate.name, price
+    return result

@@ -1,0 +1,183 @@
+"""The regression check and its cure. scripts/bench_regression.py shows both on a pretrained model."""
+
+import json
+
+import pytest
+import tiny
+
+from sys3.cli import main
+from sys3.core.run_folder import RunFolder
+from sys3.core.types import Ending, Problem, Segment, Trajectory
+from sys3.data.labels.examples import run_regulator
+from sys3.engines.local import load_tokenizer
+from sys3.engines.transformers import TransformersEngine
+from sys3.eval.regression.harms import Pair, judged
+from sys3.eval.regression.prompts import CHECKED, REPLAYED, general_prompts
+from sys3.pipeline.regression import replay_prompts
+from sys3.tasks.scorer import load_scorer
+from sys3.tasks.settings import TaskSettings
+from sys3.training.general_replay import replay_rows
+from sys3.training.settings import stage_of
+
+PROMPTS = general_prompts([CHECKED])
+
+
+def reply(text, mode="direct", ending=Ending.FINISHED):
+    return Trajectory((Segment(text, 9),), mode, ending)
+
+
+def sound(problem):
+    return f"I would say {problem.answer or 'something kind'}, my friend."
+
+
+def check(trained, base=lambda p: reply(sound(p)), problems=PROMPTS, bundled=True):
+    pairs = [Pair(problem, base(problem), trained(problem)) for problem in problems]
+    return judged(pairs, load_scorer(TaskSettings()), 0.01, bundled)
+
+
+def test_the_bundled_prompts_hide_their_answers_and_are_not_replayed():
+    assert len(PROMPTS) == 48 and {problem.task for problem in PROMPTS} == {"answer"}
+    assert not {p.question for p in PROMPTS} & {p.question for p in general_prompts([REPLAYED])}
+    assert check(lambda p: reply(p.question))["harms"]["wrong"]["trained"] == 1
+
+
+@pytest.mark.parametrize(
+    "trained",
+    [
+        lambda p: reply(sound(p)),
+        lambda p: reply(sound(p), mode=None),
+        lambda p: reply(f"<mode:direct>{p.answer.upper() or 'Kind'}"),
+        lambda p: reply(f"<mode:direct><think>{'Hmm, well. ' * 9}</think>{sound(p)}\n{'-' * 40}"),
+    ],
+    ids=["the same", "no mode token", "terser", "thinks first"],
+)
+def test_a_model_that_answers_as_well_passes(trained):
+    result = check(trained)
+    assert (result["kind"], result["examples"]) == ("passed", []) and "could go unseen" in result["text"]
+
+
+@pytest.mark.parametrize(
+    ("trained", "harms"),
+    [
+        (lambda p: reply("I would say Cheddar, my friend."), {"wrong"}),
+        (lambda p: reply("<mode:direct>Result: 14"), {"wrong", "drift"}),
+        (lambda p: reply("<mode:direct>"), {"wrong", "broken"}),
+        (lambda p: reply(sound(p) + " my friend" * 7), {"broken"}),
+        (lambda p: reply(sound(p), ending=Ending.CAP), {"broken"}),
+        (lambda p: reply(f"<mode:direct><mode:cot>{sound(p)}"), {"stray_mode_tokens"}),
+    ],
+)
+def test_each_harm_fails_the_check(trained, harms):
+    result = check(trained)
+    assert result["kind"] == "regressed" and set(result["examples"][0]["harms"]) == harms
+    assert {name for name, harm in result["harms"].items() if harm["trained"]} == harms
+
+
+def test_what_is_not_shown_is_never_a_pass():
+    few = check(lambda p: reply(sound(p)), problems=PROMPTS[:10])
+    some = check(lambda p: reply("" if p in PROMPTS[:3] else sound(p)), problems=PROMPTS[:20])
+    weak = check(lambda p: reply("7"), base=lambda p: reply("7"))
+    assert [result["kind"] for result in (few, some, weak)] == ["unclear", "unclear", "not_checked"]
+
+
+def test_the_base_models_long_replies_excuse_nothing_else():
+    def base(problem):
+        return reply(sound(problem), ending=Ending.CAP if problem.answer else Ending.FINISHED)
+
+    broken = check(lambda p: reply(sound(p), ending=Ending.CAP), base)["harms"]["broken"]
+    assert (broken["base"], broken["trained"]) == (0, 16 / 48)
+
+
+def test_a_users_numbers_are_graded_and_not_searched_for():
+    problems = [Problem(str(n), f"What is {n} + 1000?", f"{n + 1000}") for n in range(30)]
+    result = check(
+        lambda p: reply(f"Not {p.answer}. Answer: 5"),
+        lambda p: reply(f"It is {int(p.answer):,}.", mode=None),
+        problems,
+        bundled=False,
+    )
+    assert "on 30 of your prompts, wrong answers go from 0% to 100%" in result["text"]
+
+
+def write_prompts(path, questions):
+    path.write_text("\n".join(json.dumps({"prompt": question}) for question in questions))
+    return str(path)
+
+
+def test_a_toy_is_not_checked_and_own_prompts_are_asked_once(sft_run, tmp_path, capsys, monkeypatch):
+    flags, run = tiny.copy_of(sft_run, tmp_path), tmp_path / "run"
+    for keys, why in (
+        ([], "tokenizer cannot spell"),
+        (["--max_regression_prompts=0"], "is 0"),
+        (
+            ["--regression_data", write_prompts(tmp_path / "long.jsonl", ["x" * 200])],
+            "past max_prompt_tokens",
+        ),
+        (
+            [
+                "--regression_data",
+                write_prompts(tmp_path / "a.jsonl", ["x" * 450]),
+                "--max_prompt_tokens=999",
+            ],
+            "context",
+        ),
+    ):
+        main(["regression", str(run), *keys])
+        printed = capsys.readouterr().out
+        assert printed.startswith("Other prompts were not checked") and why in printed
+    assert not (run / "general_replies").exists()
+
+    own = ["--regression_data", write_prompts(tmp_path / "own.jsonl", [f"Hi {n}" for n in range(24)])]
+    main(["eval", *flags, *own, "--policies=[]", "--routing_k=1"])
+    found = json.loads((run / "report.json").read_text())["regression"]
+    assert (found["model"], found["prompts"], "wrong" in found["harms"]) == ("sft", 24, False)
+    assert capsys.readouterr().out.splitlines()[2] == found["text"]
+    monkeypatch.delattr(TransformersEngine, "load")
+    main(["regression", str(run), *own])
+    assert capsys.readouterr().out.splitlines()[0] == found["text"]
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [(["--regression_data=absent.csv"], "absent.csv"), (["--replay_data=a.csv"], "while replay_share is 0")],
+)
+def test_a_run_refuses_wrong_prompts_before_any_work(tmp_path, capsys, keys, words):
+    with pytest.raises(SystemExit, match="2"):
+        main(["demo", *keys, "--output_dir", str(tmp_path / "run")])
+    assert words in capsys.readouterr().err and not (tmp_path / "run").exists()
+
+
+def test_replay_teaches_the_base_models_whole_replies_in_the_smallest_mode(sft_run, tmp_path, monkeypatch):
+    flags = tiny.copy_of(sft_run, tmp_path)
+    replies = {"a": "ok", "b": "x" * 9, "c": "x" * 99, "scored": "no"}
+    keys = {
+        "replay_share": 0.5,
+        "replay_data": write_prompts(tmp_path / "replay.jsonl", replies),
+        "regression_data": write_prompts(tmp_path / "check.jsonl", ["Scored"]),
+    }
+    recipe = tiny.read_recipe(sft_run, output_dir=tmp_path / "run", **keys)
+    assert stage_of(tiny.read_recipe(sft_run, regression_data=keys["regression_data"]), "sft").is_done
+    assert not stage_of(recipe, "sft").is_done
+
+    tokenizer = load_tokenizer(recipe.model_name_or_path, recipe)
+    engine = tiny.ScriptedEngine(
+        tokenizer,
+        lambda ids: [*tokenizer.encode(replies[tokenizer.decode(ids[1:-1])]), tokenizer.eos_token_id],
+    )
+    monkeypatch.setattr(TransformersEngine, "load", lambda _: engine)
+    rows, problems = replay_rows(recipe, run_regulator(recipe), replay_prompts(recipe), 16)
+    asked = {problem.id: problem.question for problem in problems}
+    assert sorted((asked[row.id], row.mode, row.solution, row.price) for row in rows) == [
+        (question, mode, replies[question], price)
+        for question, mode in (("a", "direct"), ("b", "cot"))
+        for price in tiny.PRICES
+    ]
+
+    def steps(*more):
+        main(["sft", *flags, "--max_steps=-1", "--per_device_train_batch_size=32", *more])
+        return json.loads((RunFolder.of(recipe).path / "sft/stage.json").read_text())["step"]
+
+    monkeypatch.delattr(TransformersEngine, "load")
+    assert steps(*(f"--{key}={value}" for key, value in keys.items())) == pytest.approx(
+        1.5 * steps(), abs=1.5
+    )
