@@ -29,8 +29,11 @@ KEYS = {
     "max_validation_problems": 0,
     "max_test_problems": 0,
     "sft_check_replies": 0,
-    "sft.learning_rate": 3e-3,
-    "sft.num_train_epochs": 4,
+    # The few sums that it solves are each taught eight times over.
+    "prices": [n / 10_000 for n in range(1, 9)],
+    "label_weighting": "stake",
+    "sft.learning_rate": 2e-3,
+    "sft.per_device_train_batch_size": 2,
 }
 
 
@@ -64,8 +67,8 @@ if __name__ == "__main__":
         main(["sft", *flags, f"--output_dir={run}", f"--replay_share={share}"])
         print(f"\n== {run.name}")
         began = time.process_time()
-        main(["regression", str(run)])
+        main(["regression", str(run), "--dtype=bfloat16"])
         print(f"{time.process_time() - began:.0f} s of CPU")
         if run == plain:
             print("\n== the base model against itself")
-            base_against_itself(load_settings(Recipe, flags), run)
+            base_against_itself(load_settings(Recipe, [*flags, "--dtype=bfloat16"]), run)

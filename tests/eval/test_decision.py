@@ -94,6 +94,15 @@ def test_too_few_problems_is_not_change_nothing(world, problems, baseline, kind,
     )
 
 
+@pytest.mark.parametrize("success", [(0.8, 0.8), (0.5, 0.9), (0.89, 0.9)])
+def test_the_count_to_collect_does_not_follow_a_tiny_tables_noise(success):
+    for problems in (2, 6, 12, 30, 100):
+        report = run(
+            two_modes(success).table(problems, 1, problems), baseline="think", max_accuracy_drop=0.01
+        )
+        assert 100 < report["recommendation"]["problems_needed"] < 1500
+
+
 def test_the_simplest_of_equals_is_preferred():
     report = run(
         two_modes((0.9, 0.9), (0.6, 0.6)).table(1500, 8, 0, 300, 500), policies=["router"], baseline="think"

@@ -11,11 +11,15 @@ from harness_worlds import PRICE, ROUTABLE
 from playwright.sync_api import sync_playwright
 
 from sys3.core.errors import UserError
+from sys3.core.types import Problem, Segment, Trajectory
 from sys3.eval.charts import save_frontier
 from sys3.eval.evaluation import evaluate
 from sys3.eval.page import write_report
+from sys3.eval.regression.harms import Pair, add_regression, judged
 from sys3.eval.settings import HarnessSettings
 from sys3.eval.terminal import print_report
+from sys3.tasks.scorer import load_scorer
+from sys3.tasks.settings import TaskSettings
 
 QUESTION = "=1+1 </pre><script>window.ran = 1</script><img src=x onerror='window.ran = 1'> " + "w" * 300
 MARKUP_MODE = "_$\\x$ <b>[/red]多\x1b[2J"
@@ -39,9 +43,13 @@ def report():
         {"stage": stage, "step": step, "utility": value, **figures}
         for stage, step, value in (("sft", 10, 0.6), ("grpo", 0, float("nan")), ("grpo", 10, 0.7))
     ]
-    return evaluate(
-        rows, HarnessSettings(prices=[PRICE, 0.004], policies=["thompson"]), checkpoints, progress
-    )
+    settings = HarnessSettings(prices=[PRICE, 0.004], policies=["thompson"], usd_per_million_tokens=1)
+    report = evaluate(rows, settings, checkpoints, progress) | {"model": "Qwen/Qwen3-4B", "data": "mine.csv"}
+    base, trained = (Trajectory((Segment(text, 9),)) for text in ("Paris", QUESTION + "\x1b[2J"))
+    pairs = [Pair(Problem(str(n), QUESTION, "Paris"), base, trained) for n in range(30)]
+    regression = judged(pairs, load_scorer(TaskSettings()), 0.01, bundled=False)
+    add_regression(report, regression | {"model": "grpo", "price": PRICE})
+    return report
 
 
 @pytest.fixture(scope="module")
@@ -62,10 +70,10 @@ def browser():
         yield playwright.chromium.launch(executable_path=path, args=QUIET)
 
 
-@pytest.mark.parametrize("width", [1280, 360])
-def test_the_page_in_a_browser(browser, folder, report, width):
+@pytest.mark.parametrize(("width", "height"), [(1280, 720), (360, 740)])
+def test_the_page_in_a_browser(browser, folder, report, width, height):
     # Without the page's own policy against scripts, only escaping stands between the text and the page.
-    page = browser.new_page(viewport={"width": width, "height": 800}, bypass_csp=True)
+    page = browser.new_page(viewport={"width": width, "height": height}, bypass_csp=True)
     fetched = []
     page.on("request", lambda request: fetched.append(request.url))
     page.goto((folder / "report.html").as_uri())
@@ -73,13 +81,21 @@ def test_the_page_in_a_browser(browser, folder, report, width):
     assert [url for url in fetched if not url.startswith("data:")] == [page.url]
     assert page.locator(".verdict").first.inner_text() == report["training_verdict"]["text"]
     assert page.locator(".opening").inner_text() == report["recommendation"]["opening"]
-    summary = page.locator("#summary table").bounding_box()
-    assert page.locator(".advice").bounding_box()["y"] < summary["y"] < 800 - summary["height"]
+    assert page.locator(".advice").inner_text() == report["recommendation"]["text"]
+    assert page.locator(".regression.regressed").inner_text() == report["regression"]["text"]
+    bottom = 0
+    for part in ("h1", ".opening", ".advice", ".regression", "#summary table"):
+        box = page.locator(part).bounding_box()
+        assert box["y"] >= bottom and box["x"] + box["width"] <= width, f"{part} overlaps or needs scrolling"
+        bottom = box["y"] + box["height"]
+    assert bottom <= height
+    assert page.locator("#regression pre").nth(1).inner_text().startswith(QUESTION)
     sections = page.eval_on_selector_all("section", "all => all.map(section => section.id)")
     assert sections == [
         "summary",
         "frontier",
         "levers",
+        "regression",
         "verdict",
         "scores",
         "regret",

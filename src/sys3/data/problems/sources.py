@@ -1,6 +1,6 @@
 """Reads one source, a file, a folder or a published set, as problems."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -127,6 +127,16 @@ def read_entries(
         entries, source.path, bool(source.question), task_is_guessed=needs_answer and not source.task
     )
     return entries
+
+
+def problems_of_rows(rows: Sequence[dict[str, Any]], source: Source, needs_answer: bool) -> list[Problem]:
+    """One for each of a Python caller's rows, read as a file's would be."""
+
+    def refuse(where: str, error: BadCell) -> None:
+        raise UserError(f"{where}: {error}.") from None
+
+    placed = (("", source.path, row) for row in rows)
+    return [entry.problem for entry in _entries(placed, source, source.path, needs_answer, refuse)]
 
 
 def read_problems(source: Source | str | Path) -> list[Problem]:

@@ -1,16 +1,20 @@
 """The report's opening sentence and its one recommendation, for a reader who does not think in prices."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from sys3.eval.decision.choosing import MIN_SAVING, Choice
+from sys3.eval.decision.choosing import MIN_SAVING, Choice, Z
 from sys3.eval.formatting import change_text, saving_text, shares_text
 from sys3.eval.intervals import problems_needed
 from sys3.eval.report import Advice, Kind, Measure, OperatingPoint
 
 MIN_PROBLEMS_TO_GIVE_UP = 100
 """On fewer, a choice that fails says more about the choosing than about the options."""
-SMALLEST_SLACK = 0.005
+MIN_PROBLEMS_TO_ESTIMATE = 30
+SMALLEST_SLACK, LARGEST_SLACK = 0.005, 0.05
+USUAL_SPREAD = 0.4
+"""Of a problem's change, where two options disagree on one problem in six."""
 _SHIP: dict[Kind, Advice] = {
     "fixed": "set_budget",
     "policy": "ship_router",
@@ -27,18 +31,29 @@ def _fails(point: OperatingPoint, drop: float) -> bool:
 def decide(
     point: OperatingPoint, choice: Choice, problems: int, spread: float, drop: float
 ) -> tuple[Advice, int | None]:
-    """The advice and, where it is to collect more, how many held-out problems would do."""
+    """The advice and, where it is to collect more, how many held-out problems to try."""
     if choice.option is None:
         return "change_nothing", None
     if point["holds"]:
         return _SHIP[choice.option.kind], None
     if (_fails(point, drop) or choice.all_ruled_out) and choice.problems >= MIN_PROBLEMS_TO_GIVE_UP:
         return "change_nothing", None
-    # Enough to tell which side of the limit the change is on, if it is near what was measured.
-    slack = max(
-        drop / 2, SMALLEST_SLACK, 0 if _fails(point, drop) else abs(point["accuracy_change"]["mean"] + drop)
-    )
-    return "collect_more", problems_needed(slack, spread, problems)
+    return "collect_more", _needed(point, problems, spread, drop)
+
+
+def _needed(point: OperatingPoint, problems: int, spread: float, drop: float) -> int:
+    saved, change = point["tokens_saved"], point["accuracy_change"]
+    if _fails(point, drop):
+        return problems + MIN_PROBLEMS_TO_GIVE_UP
+    if change["low"] >= -drop:
+        spread = (saved["mean"] - saved["low"]) / Z * math.sqrt(problems)
+        return problems_needed(max(saved["mean"], MIN_SAVING), spread, problems)
+    # Enough to tell which side of the limit the change is on. Its measured distance is mostly noise on a small
+    # table, so that counts as no less than its standard error, and no more than a few points.
+    distance = max(abs(change["mean"] + drop), (change["high"] - change["low"]) / (2 * Z), drop / 2)
+    if problems < MIN_PROBLEMS_TO_ESTIMATE:
+        distance, spread = LARGEST_SLACK, USUAL_SPREAD
+    return problems_needed(min(max(distance, SMALLEST_SLACK), LARGEST_SLACK), spread, problems)
 
 
 @dataclass(frozen=True)
@@ -80,7 +95,7 @@ class Wording:
         if kind == "change_nothing":
             return f"Change nothing: {self._why_not()}"
         if kind == "collect_more":
-            return f"Collect more: {self._what_is_open()} About {needed:,} held-out problems would tell."
+            return f"Collect more: {self._what_is_open(needed)}"
         safe = f"With 95% confidence it stays within the {self._limit} that you can spare."
         return f"{self._how(kind, shares, needs_gateway)} {safe}"
 
@@ -91,17 +106,17 @@ class Wording:
             return "that was the most promising option, and it saves too little to be worth a change."
         return f"that was the most promising option, and it loses more than the {self._limit} that you can spare."
 
-    def _what_is_open(self) -> str:
+    def _what_is_open(self, needed: int | None) -> str:
         if _fails(self.point, self.drop):
             return (
                 f"that option fails, but {self.choice.problems:,} problems are too few to tell that none would "
                 f"do. Give the choice {MIN_PROBLEMS_TO_GIVE_UP} validation problems or more."
             )
         if self.point["accuracy_change"]["low"] >= -self.drop:
-            return "there are too few problems to tell whether it saves tokens."
+            return f"there are too few problems to tell whether it saves tokens. About {needed:,} would tell."
         return (
             f"there are too few problems to tell whether it stays within the {self._limit} that you can "
-            "spare, so keep what you run for now."
+            f"spare, so keep what you run for now. Try about {needed:,} held-out problems; a close call takes more."
         )
 
     def _how(self, kind: Advice, shares: Mapping[str, float], needs_gateway: bool) -> str:

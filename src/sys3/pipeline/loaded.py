@@ -1,0 +1,99 @@
+"""`sys3.load`: a trained model in this process."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from sys3.core.errors import UserError, suggest
+from sys3.core.modes import END_OF_THINKING, Sampling
+from sys3.core.regulator import Regulator
+from sys3.core.run_folder import RunFolder
+from sys3.core.settings import validate
+from sys3.core.types import Failure
+from sys3.data.problems.settings import Source
+from sys3.data.problems.sources import problems_of_rows
+from sys3.engines.base import Engine
+from sys3.engines.opening import open_engine
+from sys3.engines.settings import EngineSettings
+from sys3.rollout.batch import Order, roll_out
+from sys3.rollout.machine import Rollout
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    """Without the mode token and the thinking."""
+    thinking: str
+    mode: str | None
+    """None if the model opened with no mode token."""
+    tokens: int
+    """The whole cost."""
+    ending: str
+    """finished, forced (made to answer at its budget) or cap (cut off)."""
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class LoadedModel:
+    def __init__(self, regulator: Regulator, engine: Engine) -> None:
+        self._regulator = regulator
+        self._engine: Engine | None = engine
+
+    def ask(
+        self,
+        question: str | Sequence[Mapping[str, Any]],
+        price: float | None = None,
+        *,
+        mode: str | None = None,
+        seed: int | None = None,
+    ) -> Answer:
+        """One reply to a question or a chat. The price defaults to the export's. A `mode` is forced."""
+        regulator, modes = self._regulator, {mode.name: mode for mode in self._regulator.modes}
+        if self._engine is None:
+            raise UserError("this model was closed. Load it again.")
+        if mode is not None and mode not in modes:
+            raise UserError(f"'{mode}' is not one of the modes, {', '.join(modes)}.{suggest(mode, modes)}")
+        row = {"question": question} if isinstance(question, str) else {"messages": question}
+        (problem,) = problems_of_rows([row], Source(path="ask", task="answer"), needs_answer=False)
+        rollout = Rollout.priced(
+            problem.messages,
+            regulator.checked_price(regulator.headline_price if price is None else price),
+            regulator.modes,
+            modes[mode] if mode else None,
+            lang=problem.lang,
+            task=regulator.task,
+        )
+        (result,) = roll_out(self._engine, [Order([rollout], seed=seed)])
+        if isinstance(result, Failure):
+            raise UserError(f"the model gave no reply: {result.reason}")
+        reply = result[0][0]
+        thinking, _, text = reply.completion.rpartition(END_OF_THINKING)
+        text, _, unfinished = text.partition("<think>")
+        thinking = (thinking + unfinished).replace("<think>", "", 1)
+        return Answer(text.strip(), thinking.strip(), reply.mode, reply.tokens, str(reply.ending))
+
+    def close(self) -> None:
+        """Frees the weights."""
+        if self._engine:
+            self._engine.close()
+        self._engine = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def load(path: str | Path, **keys: Any) -> LoadedModel:
+    """An export, or a run folder's. `keys` are a recipe's for the engine, such as engine="vllm" or temperature=0."""
+    folder = Path(path).expanduser()
+    if (folder / "run.json").is_file():
+        folder = RunFolder(folder).require(RunFolder(folder).export, "export")
+    regulator = Regulator.load(folder)
+    own = regulator.model_dump(include=set(Sampling.model_fields)) | {"model_name_or_path": str(folder)}
+    return LoadedModel(
+        regulator, open_engine(validate(EngineSettings, own | keys), regulator.max_reply_tokens)
+    )
