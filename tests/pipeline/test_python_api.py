@@ -30,7 +30,7 @@ def rambles(tokenizer):
 
 
 def test_ask_follows_the_price_and_answers_at_the_budget(budget_run):
-    question = budgets.PROBLEMS[0].question
+    question = budgets.PROBLEMS[1].question
     with sys3.load(budget_run.parent / "run/export") as model:
         cheap, dear = (model.ask(question, price=price) for price in budgets.PRICES)
         assert (cheap.mode, dear.mode) == ("brief", "direct") and dear.tokens < cheap.tokens
