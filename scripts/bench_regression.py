@@ -14,7 +14,7 @@ from sys3.cli import main
 from sys3.engines.opening import open_engine
 from sys3.eval.checkpoints import stored_replies
 from sys3.eval.regression.harms import Pair, judged
-from sys3.eval.regression.prompts import plain_rollout
+from sys3.eval.regression.prompts import plain_rollouts
 from sys3.eval.terminal import print_regression
 from sys3.pipeline.loader import load_settings
 from sys3.pipeline.recipe import Recipe
@@ -25,6 +25,7 @@ KEYS = {
     "config": "smollm2-sums",
     "model_name_or_path": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "engine": "transformers",
+    "dtype": "bfloat16",
     "max_train_problems": 24,
     "max_validation_problems": 0,
     "max_test_problems": 0,
@@ -32,8 +33,7 @@ KEYS = {
     # The few sums that it solves are each taught eight times over.
     "prices": [n / 10_000 for n in range(1, 9)],
     "label_weighting": "stake",
-    "sft.learning_rate": 2e-3,
-    "sft.per_device_train_batch_size": 2,
+    "sft.learning_rate": 3e-3,
 }
 
 
@@ -44,11 +44,17 @@ def base_against_itself(recipe: Recipe, run: Path) -> None:
     first, second = (
         stored_replies(
             "the base model",
-            [(p, plain_rollout(p, BASE_REPLY_TOKENS, {"temperature": temperature})) for p in problems],
+            list(
+                zip(
+                    problems,
+                    plain_rollouts(None, problems, BASE_REPLY_TOKENS, {"temperature": heat}),
+                    strict=True,
+                )
+            ),
             lambda _: open_engine(recipe, BASE_REPLY_TOKENS),
             store,
         )
-        for temperature in (0.0, 0.3)
+        for heat in (0.0, 0.3)
     )
     for name, replies in (("greedy", first), ("at temperature 0.3", second)):
         pairs = [Pair(*parts) for parts in zip(problems, first, replies, strict=True)]
@@ -67,8 +73,8 @@ if __name__ == "__main__":
         main(["sft", *flags, f"--output_dir={run}", f"--replay_share={share}"])
         print(f"\n== {run.name}")
         began = time.process_time()
-        main(["regression", str(run), "--dtype=bfloat16"])
+        main(["regression", str(run)])
         print(f"{time.process_time() - began:.0f} s of CPU")
         if run == plain:
             print("\n== the base model against itself")
-            base_against_itself(load_settings(Recipe, [*flags, "--dtype=bfloat16"]), run)
+            base_against_itself(load_settings(Recipe, flags), run)

@@ -225,6 +225,7 @@ class Regression(TypedDict):
     harms: dict[str, Harm]
     examples: list[HarmedReply]
     model: NotRequired[str]
+    against: NotRequired[TableOf]
     price: NotRequired[float]
 
 

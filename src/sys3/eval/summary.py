@@ -67,7 +67,7 @@ def harm_grid(regression: Regression) -> Grid:
         ]
         for name, harm in regression["harms"].items()
     ]
-    return ["share of", "base", regression["model"], "change", "prompts"], rows
+    return ["share of", regression["against"], regression["model"], "change", "prompts"], rows
 
 
 def lever_grid(report: Report) -> Grid:

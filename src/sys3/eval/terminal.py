@@ -123,10 +123,10 @@ def print_regression(regression: Regression) -> None:
         say()
         for label, text in (
             ("asked", example["question"]),
-            ("base", example["base"]),
-            ("trained", example["trained"]),
+            ("before", example["base"]),
+            ("after", example["trained"]),
         ):
-            say(f"{label:>7}: {text!r}")
+            say(f"{label:>6}: {text!r}")
 
 
 def _print_summary(report: Report) -> None:

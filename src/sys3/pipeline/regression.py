@@ -4,18 +4,26 @@ from dataclasses import replace
 from functools import partial
 
 from sys3.core.errors import UserError
+from sys3.core.regulator import trained_folder
 from sys3.core.run_folder import RunFolder
 from sys3.core.types import Problem
 from sys3.core.weights import model_identity
 from sys3.engines.opening import open_engine
 from sys3.eval.checkpoints import stored_replies
 from sys3.eval.regression.harms import Pair, judged, not_checked
-from sys3.eval.regression.prompts import CHECKED, GREEDY, REPLAYED, general_prompts, plain_rollout, why_unfit
+from sys3.eval.regression.prompts import (
+    CHECKED,
+    GREEDY,
+    REPLAYED,
+    general_prompts,
+    plain_rollouts,
+    priced_rollouts,
+    why_unfit,
+)
 from sys3.eval.report import Regression
 from sys3.pipeline.candidates import Candidate, is_url
 from sys3.pipeline.evaluation import EvalSettings
 from sys3.pipeline.recipe import Recipe
-from sys3.rollout.machine import Rollout
 from sys3.tasks.scorer import Scorer, load_scorer
 from sys3.training.export import scored_as
 
@@ -69,11 +77,8 @@ def _pairs(settings: EvalSettings, candidate: Candidate, problems: list[Problem]
     # Greedy replies differ only where the models do. Native thinking loops unless it is sampled.
     sampling = {} if any(mode.thinking for mode in regulator.modes) else GREEDY
     room = max(BASE_REPLY_TOKENS, regulator.max_reply_tokens)
-    plain = [plain_rollout(problem, room, sampling) for problem in problems]
-    priced = [
-        Rollout.priced(p.messages, price, regulator.modes, lang=p.lang, task=p.task, sampling=sampling)
-        for p in problems
-    ]
+    plain = plain_rollouts(base_model, problems, room, sampling)
+    priced = priced_rollouts(regulator, problems, price, sampling)
     if settings.engine != "openai":
         unfit = why_unfit(base_model, plain, settings)
     else:
@@ -85,7 +90,7 @@ def _pairs(settings: EvalSettings, candidate: Candidate, problems: list[Problem]
     base = stored_replies(
         "the base model",
         list(zip(problems, plain, strict=True)),
-        lambda _: open_engine(settings, room),
+        lambda _: open_engine(settings, plain[0].longest),
         folder / f"{scored_as(model_identity(base_model), settings)}.jsonl",
     )
     trained = stored_replies(
@@ -107,6 +112,12 @@ def check_regression(
         return not_checked(str(error))
     if 2 * len(pairs) < len(problems):
         return not_checked("most requests failed")
-    result = judged(pairs, _scorer(settings), settings.max_accuracy_drop, not settings.regression_data)
+    result = judged(
+        pairs,
+        _scorer(settings),
+        settings.max_accuracy_drop,
+        not settings.regression_data,
+        "previous" if trained_folder(settings.model_name_or_path) else "base",
+    )
     result["model"], result["price"] = candidate.name, price
     return result

@@ -17,7 +17,7 @@ from sys3.core.weights import model_identity
 from sys3.data.labels.examples import SftRow
 from sys3.engines.transformers import TransformersEngine
 from sys3.eval.checkpoints import stored_replies
-from sys3.eval.regression.prompts import plain_rollout, why_unfit
+from sys3.eval.regression.prompts import plain_rollouts, why_unfit
 from sys3.training.settings import TrainingSettings
 
 LONGEST_REPLY = 512
@@ -37,7 +37,8 @@ def replay_rows(
     modes = sorted([mode for mode in regulator.modes if not mode.thinking] or regulator.modes, key=_room)
     # Some replies will be too long.
     problems = [replace(p, id=f"replayed prompt {n}") for n, p in enumerate(prompts[: 2 * wanted])]
-    rollouts = [plain_rollout(problem, min(_room(modes[-1]), LONGEST_REPLY)) for problem in problems]
+    room = min(_room(modes[-1]), LONGEST_REPLY)
+    rollouts = plain_rollouts(settings.model_name_or_path, problems, room)
     if unfit := why_unfit(settings.model_name_or_path, rollouts, settings):
         raise UserError(f"replay_share cannot be used: {unfit}. Give other prompts as replay_data.")
     identity = fingerprint("replay", model_identity(str(settings.model_name_or_path)))
@@ -49,13 +50,13 @@ def replay_rows(
             RunFolder.of(settings).path / "general_replies" / f"{identity}.jsonl",
         )
     whole = [
-        (problem.id, next(mode.name for mode in modes if reply.tokens <= _room(mode)), reply.text)
+        (problem.id, next(mode.name for mode in modes if reply.tokens <= _room(mode)), reply.completion)
         for problem, reply in zip(problems, replies, strict=True)
-        if reply and reply.ending == Ending.FINISHED and reply.text.strip()
+        if reply and reply.ending == Ending.FINISHED and reply.tokens <= room and reply.completion.strip()
     ]
     if not whole:
         raise UserError(
-            f"the base model finished no general prompt within {rollouts[0].longest} tokens, so there is nothing "
+            f"the base model finished no general prompt within {room} tokens, so there is nothing "
             "to replay. Raise a mode's max_tokens, or give prompts with shorter replies as replay_data."
         )
     note(f"sft: replaying {min(len(whole), wanted):,} general prompts in {wanted:,} rows")

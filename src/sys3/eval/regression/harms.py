@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from sys3.core.types import Ending, Failure, Problem, Trajectory
 from sys3.eval.formatting import percent
 from sys3.eval.intervals import paired_change
-from sys3.eval.report import Harm, HarmedReply, Regression, Report
+from sys3.eval.report import Harm, HarmedReply, Regression, Report, TableOf
 from sys3.tasks.grading.graders import visible_text
 from sys3.tasks.scorer import Scorer
 
@@ -28,7 +28,7 @@ HARMS = {
     "wrong": "wrong answers",
     "broken": "broken replies",
     "stray_mode_tokens": "stray mode tokens",
-    "drift": "replies unrelated to the base model's",
+    "drift": "unrelated replies",
 }
 CURE = "train again with --replay_share 0.5"
 _MODE_TOKEN = re.compile(r"<mode:[\w-]+>")
@@ -132,7 +132,9 @@ def _rises(harms: dict[str, Harm]) -> str:
     )
 
 
-def judged(pairs: Sequence[Pair], scorer: Scorer, allowed: float, bundled: bool) -> Regression:
+def judged(
+    pairs: Sequence[Pair], scorer: Scorer, allowed: float, bundled: bool, against: TableOf = "base"
+) -> Regression:
     """`allowed` is the share of prompts that may get worse in each way."""
     faults = _faults(pairs, scorer)
     harms = {
@@ -141,12 +143,19 @@ def judged(pairs: Sequence[Pair], scorer: Scorer, allowed: float, bundled: bool)
         if len(known := values[~np.isnan(values).any(axis=1)])
     }
     if bundled and "wrong" in harms and (right := 1 - harms["wrong"]["base"]) < WEAKEST_BASE:
-        return not_checked(f"the base model itself answers only {percent(right)} of the bundled questions")
+        return not_checked(
+            f"the {against} model itself answers only {percent(right)} of the bundled questions"
+        )
     shown = {name: h for name, h in harms.items() if h["change"]["low"] > h["allowed"]}
     likely = {name: h for name, h in harms.items() if h["change"]["mean"] > h["allowed"] + SUSPICIOUS}
     on = f"on {len(pairs):,} {'general prompts' if bundled else 'of your prompts'}"
     result = Regression(
-        kind="unclear", text="", prompts=len(pairs), harms=harms, examples=_examples(pairs, faults)
+        kind="unclear",
+        text="",
+        prompts=len(pairs),
+        harms=harms,
+        examples=_examples(pairs, faults),
+        against=against,
     )
     if shown:
         result["kind"], result["text"] = "regressed", f"Training hurt other uses: {on}, {_rises(shown)}."
@@ -160,7 +169,7 @@ def judged(pairs: Sequence[Pair], scorer: Scorer, allowed: float, bundled: bool)
         unseen = max(harm["change"]["high"] for name, harm in harms.items() if name != "drift")
         result["kind"] = "passed"
         result["text"] = (
-            f"No harm to other uses was found: {on}, the trained model does about as well as the base model. "
+            f"No harm to other uses was found: {on}, the trained model does about as well as the {against} model. "
             f"A loss of up to {100 * unseen:.0f} points could go unseen."
         )
     return result

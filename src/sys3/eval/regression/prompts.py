@@ -7,6 +7,7 @@ from typing import Any
 
 from sys3.core.modes import Mode
 from sys3.core.prompts import prompt_ids
+from sys3.core.regulator import Regulator
 from sys3.core.storage import fingerprint
 from sys3.core.types import Problem
 from sys3.data.problems.settings import Source
@@ -26,10 +27,23 @@ def general_prompts(sources: Sequence[Source], skip_bad_rows: bool = False) -> l
     return [by_chat[key] for key in sorted(by_chat)]
 
 
-def plain_rollout(problem: Problem, max_tokens: int, sampling: Mapping[str, Any] = GREEDY) -> Rollout:
-    """The base model as a user would ask it: no instruction, and no thinking."""
+def plain_rollouts(
+    model: str | None, problems: Sequence[Problem], max_tokens: int, sampling: Mapping[str, Any] = GREEDY
+) -> list[Rollout]:
+    """The base model as a user would ask it, with no instruction or thinking; an export, at its default price."""
+    if trained := Regulator.of(model):
+        return priced_rollouts(trained, problems, trained.headline_price, sampling)
     plain = Mode(name="plain", instruction="", max_tokens=max_tokens)
-    return replace(Rollout.instructed(problem, plain), sampling=sampling)
+    return [replace(Rollout.instructed(problem, plain), sampling=sampling) for problem in problems]
+
+
+def priced_rollouts(
+    regulator: Regulator, problems: Sequence[Problem], price: float, sampling: Mapping[str, Any]
+) -> list[Rollout]:
+    return [
+        Rollout.priced(p.messages, price, regulator.modes, lang=p.lang, task=p.task, sampling=sampling)
+        for p in problems
+    ]
 
 
 def why_unfit(model: object, rollouts: Sequence[Rollout], settings: EngineSettings) -> str | None:
