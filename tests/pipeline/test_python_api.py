@@ -10,6 +10,7 @@ from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
 
 import sys3
+from sys3.core.modes import Mode
 from sys3.errors import UserError
 
 
@@ -60,6 +61,26 @@ def test_ask_takes_a_question_or_a_chat_and_refuses_what_it_cannot_serve(budget_
         sys3.load(budget_run.parent / "base")
     with pytest.raises(UserError, match="Did you mean 'temperature'"):
         sys3.load(budget_run.parent / "run/export", temprature=0)
+
+
+def test_ask_runs_tools_and_an_exports_own_code_only_on_trust(tmp_path):
+    export = tiny.make_regulator(tmp_path / "export")
+
+    def give(tool):
+        with_tool = Mode(name="cot", max_tokens=80, tools=tool)
+        tiny.REGULATOR.model_copy(update={"modes": (tiny.MODES[0], with_tool)}).save(export)
+
+    give("calculator")
+    with sys3.load(export) as model:
+        tokenizer, stretches = model._engine.tokenizer, iter(["<<12*34=", " so 408"])
+        model._engine = tiny.ScriptedEngine(
+            tokenizer, lambda _: [*tokenizer.encode(next(stretches)), tokenizer.eos_token_id]
+        )
+        answer = model.ask("12*34", mode="cot")
+    assert [call.result for call in answer.calls] == ["408"] and answer.text.endswith("so 408")
+    give("own.py:lookup")
+    with pytest.raises(UserError, match="trust_remote_code"):
+        sys3.load(export)
 
 
 def rewards(reward, replies, **columns):

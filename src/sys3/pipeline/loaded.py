@@ -10,7 +10,7 @@ from sys3.core.modes import END_OF_THINKING, Sampling
 from sys3.core.regulator import Regulator
 from sys3.core.run_folder import RunFolder
 from sys3.core.settings import validate
-from sys3.core.types import Failure
+from sys3.core.types import Failure, ToolCall
 from sys3.data.problems.settings import Source
 from sys3.data.problems.sources import problems_of_rows
 from sys3.engines.base import Engine
@@ -23,7 +23,7 @@ from sys3.rollout.machine import Rollout
 @dataclass(frozen=True)
 class Answer:
     text: str
-    """Without the mode token and the thinking."""
+    """Without the mode token and the thinking. Of a plan, the last step's."""
     thinking: str
     mode: str | None
     """None if the model opened with no mode token."""
@@ -31,6 +31,7 @@ class Answer:
     """The whole cost."""
     ending: str
     """finished, forced (made to answer at its budget) or cap (cut off)."""
+    calls: tuple[ToolCall, ...]
 
     def __str__(self) -> str:
         return self.text
@@ -69,10 +70,12 @@ class LoadedModel:
         if isinstance(result, Failure):
             raise UserError(f"the model gave no reply: {result.reason}")
         reply = result[0][0]
-        thinking, _, text = reply.completion.rpartition(END_OF_THINKING)
+        thinking, _, text = reply.last_turn.rpartition(END_OF_THINKING)
         text, _, unfinished = text.partition("<think>")
         thinking = (thinking + unfinished).replace("<think>", "", 1)
-        return Answer(text.strip(), thinking.strip(), reply.mode, reply.tokens, str(reply.ending))
+        return Answer(
+            text.strip(), thinking.strip(), reply.mode, reply.tokens, str(reply.ending), tuple(reply.calls)
+        )
 
     def close(self) -> None:
         """Frees the weights."""
@@ -94,6 +97,6 @@ def load(path: str | Path, **keys: Any) -> LoadedModel:
         folder = RunFolder(folder).require(RunFolder(folder).export, "export")
     regulator = Regulator.load(folder)
     own = regulator.model_dump(include=set(Sampling.model_fields)) | {"model_name_or_path": str(folder)}
-    return LoadedModel(
-        regulator, open_engine(validate(EngineSettings, own | keys), regulator.max_reply_tokens)
-    )
+    settings = validate(EngineSettings, own | keys)
+    regulator.require_trusted_tools(settings.trust_remote_code)
+    return LoadedModel(regulator, open_engine(settings, regulator.max_reply_tokens))

@@ -34,7 +34,8 @@ def replay_rows(
     """`replay_share` rows for each of the task's, and their problems. Each takes the smallest mode that holds it."""
     if not (wanted := round(settings.replay_share * task_rows)):
         return [], []
-    modes = sorted([mode for mode in regulator.modes if not mode.thinking] or regulator.modes, key=_room)
+    plain = [mode for mode in regulator.modes if not (mode.thinking or mode.needs_rollout)]
+    modes = sorted(plain or regulator.modes, key=_room)
     # Some replies will be too long.
     problems = [replace(p, id=f"replayed prompt {n}") for n, p in enumerate(prompts[: 2 * wanted])]
     room = min(_room(modes[-1]), LONGEST_REPLY)
@@ -50,9 +51,9 @@ def replay_rows(
             RunFolder.of(settings).path / "general_replies" / f"{identity}.jsonl",
         )
     whole = [
-        (problem.id, next(mode.name for mode in modes if reply.tokens <= _room(mode)), reply.completion)
+        (problem.id, next(mode.name for mode in modes if reply.tokens <= _room(mode)), reply.last_turn)
         for problem, reply in zip(problems, replies, strict=True)
-        if reply and reply.ending == Ending.FINISHED and reply.tokens <= room and reply.completion.strip()
+        if reply and reply.ending == Ending.FINISHED and reply.tokens <= room and reply.last_turn.strip()
     ]
     if not whole:
         raise UserError(

@@ -47,7 +47,7 @@ def not_checked(why: str) -> Regression:
 
 
 def _text(reply: Trajectory) -> str:
-    return visible_text(reply.completion, "stop") or ""
+    return visible_text(reply.last_turn, "stop") or ""
 
 
 def _words(text: str) -> list[str]:
