@@ -5,6 +5,7 @@ import uuid
 
 import httpx
 import pytest
+import tiny
 from serving.rig import script, served_step_by_step, serving
 
 from sys3.cli import main
@@ -86,6 +87,34 @@ class Traffic:
 def traffic(tmp_path, capsys):
     with open_store(tmp_path, create=True) as store:
         yield Traffic(store, tmp_path, capsys)
+
+
+def test_every_route_takes_feedback_on_the_transformers_engine_with_no_keys(tmp_path, capsys):
+    export = tiny.make_regulator(tmp_path / "export")
+    with serving(tmp_path, "--model", export, "--engine", "transformers") as gateway:
+        client, model = gateway.client(), str(export)
+        chat = turns(("system", "Be brief."), ("user", "1+1"), ("assistant", "2"), ("user", "2+2"))
+        chosen = client.chat.completions.create(model=model, messages=chat, n=3, max_tokens=2).id
+        response = client.responses.create(
+            model=model, input="3+3", instructions="Add.", max_output_tokens=2
+        ).id
+        prompts = ["4+4", "5+5", "6+6<mode:cot>"]
+        completed = client.completions.create(model=model, prompt=prompts, n=2, max_tokens=2).id
+        client.chat.completions.create(model=model, messages=turns(("user", "7+7")), n=2, max_tokens=2)
+        for status, body in [
+            (200, {"id": chosen, "answer": "4", "index": 2}),
+            (200, {"id": response, "answer": "6"}),
+            (400, {"id": completed, "answer": "10"}),
+            (200, {"id": completed, "answer": "10", "index": 3}),
+            (200, {"id": completed, "answer": "12", "index": 4}),
+        ]:
+            assert post(gateway, **body).status_code == status
+    traffic = Traffic(None, gateway.state, capsys)
+    problems = {problem.answer: problem.messages for problem in traffic.problems()}
+    added = turns(("system", "Add."), ("user", "3+3"))
+    assert problems == {"4": chat, "6": added, "10": turns(("user", "5+5"))}
+    assert traffic.golds("--all", "true").keys() == {"2+2", "3+3", "4+4", "5+5", "7+7"}
+    assert traffic.said.count("left out") == traffic.said.count("template already") == 1
 
 
 def turns(*pairs):

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from sys3.core.tools import run_call
@@ -11,6 +12,9 @@ from sys3.rollout.batch import continuation_seed
 from sys3.rollout.calls import observation, timeout_of
 from sys3.rollout.machine import Cues, Rollout
 
+_WAITERS = ThreadPoolExecutor(256)
+"""A few slow tools would fill asyncio's own threads, which the local engine needs."""
+
 
 async def roll_out_live(
     engine: LiveEngine,
@@ -19,10 +23,11 @@ async def roll_out_live(
     seed: int | None,
     listener: Listener | None,
     keep_call: Callable[[ToolCall], Awaitable[None]] | None = None,
+    announce: Callable[[ToolCall, Trajectory], None] | None = None,
 ) -> tuple[Trajectory, Failure | None]:
     """The trajectory, and why it has no ending if so. The listener hears forced text too.
 
-    `keep_call` gets each tool call with its raw result, before anything reads that.
+    `announce` gets each tool call before it runs, and `keep_call` with its raw result, before anything reads that.
     """
     so_far, heard = rollout.opening, 0
     while True:
@@ -34,7 +39,9 @@ async def roll_out_live(
             return so_far, Failure("nobody is listening", Cause.ABANDONED)
         if isinstance(request, ToolCall):
             heard, step = len(so_far.segments), rollout.step_at(so_far)
-            call = await asyncio.to_thread(run_call, request, timeout_of(request, step))
+            if announce:
+                announce(request, so_far)
+            call = await asyncio.wrap_future(_WAITERS.submit(run_call, request, timeout_of(request, step)))
             if keep_call:
                 await keep_call(call)
             if isinstance(encoded := await engine.encode(observation(call, step)), Failure):

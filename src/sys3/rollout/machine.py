@@ -227,7 +227,9 @@ class Rollout:
         end, turn = handover(step, self.lang, self.task)
         longer = _plus(so_far, replace(cues[turn], text=end + turn, opens_turn=True))
         fits = longer.tokens < self._cap(self._mode_of(longer), longer)
-        affordable = longer.tokens + step.max_tokens <= (self.max_tokens or math.inf)
+        # A limit that covers the plan's own cap changes nothing.
+        most = self.mode_tokens + max(mode.max_cost for mode in self.modes if mode.name == so_far.mode)
+        affordable = min(longer.tokens + step.max_tokens, most) <= (self.max_tokens or math.inf)
         return longer if fits and affordable else self._ended(so_far)
 
     def _sampling(self, mode: Mode | None) -> dict[str, Any]:

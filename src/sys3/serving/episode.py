@@ -11,13 +11,14 @@ from sys3.core.storage import fingerprint
 from sys3.core.types import Ending, FinishReason
 from sys3.serving.ledger import Account, IllegalStep, price_for
 from sys3.serving.lookahead import Appraisal, Lookahead
-from sys3.serving.steps import Act, Ask, Observe, Reflect, Setup, Step, StopReason, Think
+from sys3.serving.steps import Act, Ask, Observe, Reflect, Setup, Step, StopReason, Think, ToolResult, ToolUse
+from sys3.serving.tool_steps import ToolSteps
 from sys3.tasks.grading.comparison import same_answer
 from sys3.tasks.grading.graders import extract_answer
 
 _MAY_FOLLOW: dict[str, tuple[str, ...]] = {
     "think": ("act", "reflect"),
-    "act": ("observe",),
+    "act": ("tool_call", "tool_result", "observe"),
     "refused act": ("reflect",),
     "observe": ("reflect",),
     "reflect": ("act", "reflect"),
@@ -78,6 +79,9 @@ class Call:
 
 
 class Episode:
+    tools: ToolSteps
+    """Of the last act."""
+
     def __init__(self, rules: Rules, think: Think) -> None:
         self.rules = rules
         self.ask = think.ask
@@ -101,8 +105,13 @@ class Episode:
             raise IllegalStep(f"'{step.kind}' cannot follow '{state}'")
 
     def record(self, step: Step) -> None:
+        if isinstance(step, ToolUse | ToolResult):
+            self.tools.record(step)
+            return
         if isinstance(step, Act) and step.refused:
             self._refused[step.mode] = step.refused
+        elif isinstance(step, Act):
+            self.tools = ToolSteps(self.rules.setup, step, bool(self.ask.answer_tokens))
         elif isinstance(step, Observe) and isinstance(self.last, Act):
             self.calls.append(Call(self.last, step))
         elif isinstance(step, Reflect) and isinstance(self.last, Observe):
@@ -110,7 +119,7 @@ class Episode:
         self.last = step
 
     def _full_cost(self, mode: str | None) -> int:
-        cap = self.rules.modes[mode].max_tokens + 1 if mode else self.rules.setup.regulator.max_reply_tokens
+        cap = 1 + max(each.max_cost for name, each in self.rules.modes.items() if mode in (None, name))
         return cap + self.ask.answer_tokens
 
     def _least_cost(self, name: str | None) -> int:
@@ -154,11 +163,12 @@ class Episode:
         finish: FinishReason | None,
         error: StopReason | None,
         ending: Ending | None = None,
+        last_turn: int = 0,
     ) -> Observe:
         assert isinstance(self.last, Act)
         held = self.last.tokens
         # With no count, the model may have used all that it was allowed.
-        charged = held if tokens is None else min(tokens, held)
+        charged = held if tokens is None else min(max(tokens, self.tools.least_cost), held)
         return Observe(
             text=text,
             tokens=tokens,
@@ -167,14 +177,16 @@ class Episode:
             released=held,
             charged=charged,
             ending=ending,
+            last_turn=last_turn,
         )
 
     def split(self, call: Call) -> tuple[str | None, str]:
-        """A reply's mode, and its text after the mode token."""
+        """A reply's mode, and the text of its last turn after the mode token."""
+        text, start = call.observe.text or "", call.observe.last_turn
         if call.act.mode:
-            return call.act.mode, call.observe.text or ""
-        mode, text = self.rules.setup.regulator.split_reply(call.observe.text or "")
-        return (mode.name if mode else None), text
+            return call.act.mode, text[start:]
+        mode, rest = self.rules.setup.regulator.split_reply(text)
+        return (mode.name if mode else None), text[start:] if start else rest
 
     def read(self) -> Reading:
         """Read the reply that was just observed, if one was."""

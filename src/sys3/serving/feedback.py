@@ -67,18 +67,19 @@ def _so_far(store: Store, name: str, said: Said) -> list[Feedback]:
         known = [each for each in store.feedback(said.id) if each.reply.account == name] if is_id else []
         if any(store.is_open(request) for request in {entry.request for entry in entries}):
             raise ApiError(409, "reply_not_finished", "That reply is still being written.", "id")
-    served = list(replies(entries))
-    # The choices of one reply share a chat, which is stored with the first.
-    chat = next((reply.messages for reply in served if reply.messages), None)
-    fresh = [Feedback(replace(reply, messages=chat), 0) for reply in served]
+    fresh = [Feedback(reply, 0) for reply in replies(entries)]
     choices = {_index(said.id, each.reply.request): each for each in [*fresh, *known]}
+    for index, each in choices.items():
+        if not each.reply.messages and (first := choices.get(index - each.reply.repeat)):
+            choices[index] = replace(each, reply=replace(each.reply, messages=first.reply.messages))
     if not choices:
         # Another key's reply gets the same words, so that they tell nothing of it.
         message = "This key has no reply with that id. It may have been pruned from the trace."
         raise ApiError(404, "reply_not_found", message, "id")
     if said.index is None:
-        if len(choices) > 1 and said.score is not None:
-            raise refusal("index", "must say which of the reply's choices the score is for.")
+        several_prompts = len({str(each.reply.messages) for each in choices.values()}) > 1
+        if several_prompts or (len(choices) > 1 and said.score is not None):
+            raise refusal("index", "must say which of the reply's choices this is about.")
         return [choices[index] for index in sorted(choices)]
     if said.index not in choices:
         raise refusal("index", f"must be one of the reply's choices: {sorted(choices)}.")

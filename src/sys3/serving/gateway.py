@@ -7,12 +7,24 @@ reservation is settled.
 import asyncio
 import random
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 from sys3.core.errors import UserError
 from sys3.core.modes import END_OF_THINKING
-from sys3.core.types import Author, Cause, Ending, Failure, Request, Segment, Trajectory
+from sys3.core.types import (
+    Author,
+    Cause,
+    Ending,
+    Failure,
+    FinishReason,
+    Request,
+    Segment,
+    ToolCall,
+    Trajectory,
+)
 from sys3.engines.base import Listener, LiveEngine
 from sys3.engines.client import CallFailed
 from sys3.rollout.live import roll_out_live
@@ -22,8 +34,8 @@ from sys3.serving.episode import Episode, Rules
 from sys3.serving.ledger import Refusals
 from sys3.serving.protocol import Answer, ApiError, Chat, engine_error
 from sys3.serving.replay import close_abandoned
-from sys3.serving.replies import Caller, Layout, Relay, details
-from sys3.serving.steps import Act, Reflect, StopReason
+from sys3.serving.replies import Caller, Layout, Relay, details, earlier_turns
+from sys3.serving.steps import Act, Observe, Reflect, StopReason, ToolResult, ToolUse
 from sys3.serving.store import Store
 from sys3.serving.tool_calls import CALL_START
 
@@ -38,6 +50,9 @@ class _Tap:
         if self._rollout.constrains(request):
             self._relay.begin_answer()
         return await self._engine.generate(request, listener)
+
+    async def encode(self, text: str) -> Segment | Failure:
+        return await self._engine.encode(text)
 
 
 def _exhausted(name: str) -> ApiError:
@@ -80,7 +95,7 @@ class Gateway:
             self._has_abandoned = False
 
     async def _answer(self, name: str, id: str, chat: Chat, client: Caller) -> Answer | ApiError:
-        prompt = self._stored_prompt(chat) if self._store_text and not chat.repeat else None
+        prompt = self._stored_prompt(chat) if self._store_text else None
         with self._store.transaction():
             account = self._store.account(name)
             think = self.rules.think(account, chat.ask, random.random(), prompt)
@@ -93,7 +108,9 @@ class Gateway:
         while True:
             act = await self._act(name, id, episode, client)
             if act and not act.refused:
-                results.append(await self._call(episode, act, chat, relay))
+                results.append(
+                    await self._call(episode, act, chat, relay, partial(self._keep, name, id, episode))
+                )
                 self._observe(name, id, episode, *results[-1])
             reflect = await self._reflect(name, id, episode, client)
             if reflect.stop:
@@ -103,6 +120,8 @@ class Gateway:
                 return result
 
     def _stored_prompt(self, chat: Chat) -> dict[str, Any]:
+        if chat.repeat:
+            return {"repeat": chat.repeat}  # the prompt is that of the choice so many before
         further = {
             "prompt": chat.raw_prompt,
             "prefix": chat.prefix,
@@ -169,7 +188,12 @@ class Gateway:
         return None
 
     async def _call(
-        self, episode: Episode, act: Act, chat: Chat, relay: Relay
+        self,
+        episode: Episode,
+        act: Act,
+        chat: Chat,
+        relay: Relay,
+        keep: Callable[[ToolUse | ToolResult], None],
     ) -> tuple[Trajectory, Failure | None]:
         sampling = dict(chat.sampling)
         seed = sampling.pop("seed", None)
@@ -186,21 +210,36 @@ class Gateway:
             return rollout.opening, failure
         # The same seed would give the same choice, or the same vote, again.
         seed = None if seed is None else (seed + len(episode.calls) + (chat.repeat << 16)) % 2**63
+
+        async def keep_result(call: ToolCall) -> None:
+            if call.status and call.ran:
+                keep(ToolResult(status=call.status, text=call.result))
+
+        hooks = keep_result, lambda call, so_far: keep(episode.tools.use(call, so_far))
         # With think-or-answer, no reply is known to be the answer until the end.
         if relay.client.send is None or chat.ask.think_or_answer:
-            return await roll_out_live(engine, rollout, self._cues, seed, None)
+            return await roll_out_live(engine, rollout, self._cues, seed, None, *hooks)
         relay.follow(rollout.opening)
         if isinstance(rollout, Constrained):
             engine = cast(LiveEngine, _Tap(engine, rollout, relay))
-        return await roll_out_live(engine, rollout, self._cues, seed, relay)
+        return await roll_out_live(engine, rollout, self._cues, seed, relay, *hooks)
+
+    def _keep(self, name: str, id: str, episode: Episode, step: ToolUse | ToolResult | Observe) -> None:
+        texts = () if self._store_text else {"text", "written", "arguments"} & type(step).model_fields.keys()
+        with self._store.transaction():
+            self._store.append(name, id, step.model_copy(update=dict.fromkeys(texts)) if texts else step)
+        episode.record(step)
 
     def _observe(
         self, name: str, id: str, episode: Episode, reply: Trajectory, failure: Failure | None
     ) -> None:
         text = Trajectory(reply.after_prompt).text
         if failure is None:
-            finish = reply.finish_reason if episode.ask.answer_tokens else reply.segments[-1].finish_reason
-            step = episode.observe(text, reply.tokens, finish, None, reply.ending)
+            finish = reply.segments[-1].finish_reason
+            if episode.ask.answer_tokens or finish in (None, FinishReason.PAUSE):
+                finish = reply.finish_reason
+            last_turn = len(Trajectory(earlier_turns(reply)).text)
+            step = episode.observe(text, reply.tokens, finish, None, reply.ending, last_turn)
         else:
             left = failure.cause == Cause.ABANDONED
             # A forced mode token is free if the model never ran.
@@ -208,9 +247,7 @@ class Gateway:
             tokens = None if failure.tokens is None else reply.tokens + failure.tokens if ran else 0
             error = StopReason.DISCONNECTED if left else StopReason.UPSTREAM_ERROR
             step = episode.observe(text + failure.text, tokens, None, error)
-        with self._store.transaction():
-            self._store.append(name, id, step if self._store_text else step.model_copy(update={"text": None}))
-        episode.record(step)
+        self._keep(name, id, episode, step)
         self._settled[name].set()
 
     async def _reflect(self, name: str, id: str, episode: Episode, client: Caller) -> Reflect:

@@ -22,7 +22,7 @@ from sys3.core.weights import model_identity
 from sys3.engines.base import LiveEngine
 from sys3.engines.client import CallFailed, Client, run_and_close, served_models
 from sys3.engines.settings import EngineSettings
-from sys3.rollout.machine import Cues, check_room
+from sys3.rollout.machine import Cues, Rollout, check_room
 from sys3.serving.app import create_app
 from sys3.serving.child import vllm_child
 from sys3.serving.discovery import find_export
@@ -37,6 +37,7 @@ from sys3.serving.settings import ServeSettings
 from sys3.serving.steps import Setup
 from sys3.serving.store import open_store
 from sys3.serving.tool_calls import template_shows_tools
+from sys3.serving.tool_steps import with_tool_schemas
 from sys3.serving.wire.request import Front
 
 SHUTDOWN_GRACE_SECONDS = 30
@@ -96,6 +97,8 @@ def _own_engine(settings: ServeSettings, export: Path, rules: Rules, key: str) -
 async def _cues(engine: LiveEngine, regulator: Regulator) -> Cues:
     try:
         texts = {t for m in regulator.modes if m.budget for t in m.cue_by_language(regulator.task).values()}
+        for lang in ("en", "vi"):
+            texts |= Rollout.priced([], 0, regulator.modes, lang=lang, task=regulator.task).cue_texts
         cues = {text: await engine.cue(text, {}) for text in texts}
     except CallFailed as error:
         raise UserError(str(engine_error(error.failure))) from None
@@ -131,6 +134,7 @@ def serve(settings: ServeSettings) -> None:
         assert settings.model is not None
         model_name, export = str(settings.model), settings.model
     rules = _rules(settings, export)
+    rules = Rules(with_tool_schemas(rules.setup, settings.trust_remote_code))
 
     with ExitStack() as stack:
         # uvicorn raises SIGTERM again once it has stopped; by default that would skip this clean-up.

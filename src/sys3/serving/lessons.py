@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any, Literal
 
 from sys3.core.progress import note, warn
+from sys3.core.prompts import inert
 from sys3.core.storage import fingerprint
 from sys3.core.types import Problem
 from sys3.data.files.cells import BadCell
@@ -50,7 +51,10 @@ class Lessons:
     def _read(self, reply: Reply) -> Problem | None:
         if self._name in (None, reply.account):
             try:
-                return problem_of(reply, task=self._task)
+                problem = problem_of(reply, task=self._task)
+                if reply.request.startswith("cmpl-") and inert(problem.question) != problem.question:
+                    raise BadCell("its prompt is in the model's template already")
+                return problem
             except BadCell as error:
                 self._left_out[str(error)].append(reply.request)
         return None
@@ -91,7 +95,7 @@ class Lessons:
             yield from self._labelled(*chat)
         seen = set(chats)
         for reply in replies(self._store.entries()) if unlabelled_too else ():
-            problem = None if reply.request in labelled else self._read(reply)
+            problem = None if reply.repeat or reply.request in labelled else self._read(reply)
             if problem and (key := fingerprint(problem.messages)) not in seen:
                 seen.add(key)
                 self._counts["with no feedback"] += 1

@@ -8,7 +8,19 @@ from pydantic import ValidationError
 
 from sys3.serving.episode import Episode, Reading, Rules
 from sys3.serving.ledger import Account, IllegalStep, apply
-from sys3.serving.steps import STEP, Act, Grant, Observe, Reflect, Step, StopReason, Target, Think
+from sys3.serving.steps import (
+    STEP,
+    Act,
+    Grant,
+    Observe,
+    Reflect,
+    Step,
+    StopReason,
+    Target,
+    Think,
+    ToolResult,
+    ToolUse,
+)
 from sys3.serving.store import Store, StoredStep
 
 _OUTSIDE_EVENTS = (StopReason.DISCONNECTED, StopReason.INTERRUPTED)
@@ -37,8 +49,14 @@ def _rules(store: Store, id: str) -> Rules:
 def _derive(episode: Episode, account: Account, step: Step) -> Step:
     """The step that the gateway takes here, given what `step` records of the outside world."""
     episode.check_order(step)
+    if isinstance(step, ToolUse | ToolResult):
+        episode.tools.check(step)
+        return step
     if isinstance(step, Observe):
-        return episode.observe(step.text, step.tokens, step.finish_reason, step.error, step.ending)
+        episode.tools.check(step)
+        return episode.observe(
+            step.text, step.tokens, step.finish_reason, step.error, step.ending, step.last_turn
+        )
     if isinstance(step, Reflect):
         halt = step.stop if step.stop in _OUTSIDE_EVENTS else None
         if halt is None and isinstance(episode.last, Think | Reflect):

@@ -4,7 +4,7 @@ One function divides a reply so far and a whole one, so a stream always adds up 
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from sys3.core.modes import END_OF_THINKING, Mode
@@ -27,6 +27,18 @@ def _before(text: str, tag: str, is_whole: bool) -> str:
     head, found, _ = text.partition(tag)
     start = -1 if found or is_whole else text.rfind("<", -len(tag))
     return text[:start] if start >= 0 and tag.startswith(text[start:]) else head
+
+
+def earlier_turns(reply: Trajectory) -> tuple[Segment, ...]:
+    """All before the turn that answers: a plan's earlier steps, or calls of the mode's tools and their results."""
+    written = reply.after_prompt
+    return written[: max((n for n, segment in enumerate(written, 1) if segment.opens_turn), default=0)]
+
+
+def _last_turn(reply: Trajectory) -> Trajectory:
+    """As a reply of its own."""
+    opening = Segment(mode_token(reply.mode or ""), 0, author=Author.FORCED)
+    return replace(reply, segments=(opening, *reply.after_prompt[len(earlier_turns(reply)) :]))
 
 
 class Layout:
@@ -88,7 +100,17 @@ class Layout:
         top = None if self._top < 0 or "logprob_token_ids" in self.chat.sampling else self._top
         return [entry | {"top_logprobs": entry["top_logprobs"][:top]} for entry in logprobs[skipped:]]
 
+    def may_take_turns(self, text: str, forced: str | None) -> bool:
+        """Then no turn is known to be the answer until the end."""
+        mode = None if self.chat.raw_prompt else self._after_mode(text, forced)[0]
+        return bool(mode and (mode.steps or mode.call_markers))
+
     def whole(self, reply: Trajectory) -> Parts:
+        if earlier := earlier_turns(reply):
+            parts = self.whole(_last_turn(reply))
+            _, before = self._after_mode("".join(each.shown for each in earlier), self.forced(reply))
+            is_shown = self.chat.reasoning_field and self.chat.show_reasoning
+            return parts._replace(reasoning=before + parts.reasoning) if is_shown else parts
         free, scored, answer = reply.after_prompt, reply.after_prompt, None
 
         if self.chat.constraint:
@@ -103,6 +125,9 @@ class Layout:
         """All up to the content, the mode token and the tags included."""
         if not self.chat.reasoning_field:
             return 0
+        if earlier_turns(reply):
+            last = _last_turn(reply)
+            return reply.tokens - last.tokens + self.reasoning_tokens(last, closing)
         if self.chat.constraint:
             return reply.tokens - (reply.segments[-1].tokens if isinstance(reply, Answered) else 0)
         written = Trajectory(reply.after_prompt)
@@ -158,6 +183,8 @@ class Relay:
             self._text += text
         else:
             self._answer += text
+        if self.layout.may_take_turns(self._text, self._forced):
+            return not self.client.left
         parts = self.layout.divide(self._text, self._forced, self._answer)
         self.catch_up(parts._replace(logprobs=self._logprobs) if self._logprobs else parts)
         return not self.client.left

@@ -35,6 +35,8 @@ class ServeSettings(Settings):
     """How fast the allowance forgets. Larger follows a shift in traffic sooner, with a less steady price."""
     think_or_answer: bool = False
     """After each reply, weigh answering against more samples. A request can choose otherwise."""
+    trust_remote_code: bool = False
+    """Run the Python functions that the model's modes name as tools. The built-in calculator needs no trust."""
     store_text: bool = True
     """Keep prompts and replies in the trace."""
     keep_days: PositiveFloat | None = None

@@ -1,4 +1,5 @@
 """The typed steps of a trace. A request is: think, then rounds of act, observe and reflect.
+The calls of a mode's tools stand between an act and its observe.
 
 Traces must open in every later release: add fields with defaults, and never rename or remove one.
 """
@@ -9,7 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, TypeAdapter
 
 from sys3.core.regulator import Regulator
-from sys3.core.types import Ending, FinishReason
+from sys3.core.types import CallStatus, Ending, FinishReason
 from sys3.serving.estimates import Estimates
 
 
@@ -36,6 +37,7 @@ class Setup(Record):
     estimates: Estimates | None
     rho: float
     target_tokens: float | None
+    tool_schemas: dict[str, dict[str, Any]] = Field(default_factory=dict)
 
 
 class Ask(Record):
@@ -91,6 +93,35 @@ class Act(Record):
     refused: StopReason | None = None
 
 
+class ToolUse(Record):
+    """A call that the model wrote, stored before the tool runs."""
+
+    kind: Literal["tool_call"] = "tool_call"
+    mode: str
+    step: NonNegativeInt
+    """Of a plan, counted from 0."""
+    tool: str
+    written: str | None
+    arguments: dict[str, Any] | None
+    """Both None if storing text is off."""
+    refused: CallStatus | None
+    fee: NonNegativeInt
+    spent: NonNegativeInt
+    """The act's cost before this call."""
+    at: NonNegativeInt
+    """The length of the reply's text by then."""
+    unread: bool
+    """The model has written nothing since the call before."""
+
+
+class ToolResult(Record):
+    """Raw, and stored before anything reads it."""
+
+    kind: Literal["tool_result"] = "tool_result"
+    status: CallStatus
+    text: str | None
+
+
 class Observe(Record):
     """The raw result of a call. Settles its reservation."""
 
@@ -103,6 +134,8 @@ class Observe(Record):
     released: NonNegativeInt
     charged: NonNegativeInt
     ending: Ending | None = None
+    last_turn: NonNegativeInt = 0
+    """Where in `text` the turn that answers begins."""
 
 
 class Reflect(Record):
@@ -122,5 +155,5 @@ class Reflect(Record):
     trained_price: float
 
 
-Step = Grant | Target | Think | Act | Observe | Reflect
+Step = Grant | Target | Think | Act | ToolUse | ToolResult | Observe | Reflect
 STEP: TypeAdapter[Step] = TypeAdapter(Annotated[Step, Field(discriminator="kind")])

@@ -95,6 +95,8 @@ class Reply:
     price: float
     """The trained price."""
     is_whole: bool
+    repeat: int = 0
+    """Its chat is stored with the choice so many before it."""
 
 
 @dataclass(frozen=True, slots=True)

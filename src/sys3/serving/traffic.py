@@ -21,14 +21,20 @@ def _reply(entry: StoredStep, steps: Sequence[Step]) -> Reply:
     assert isinstance(think, Think) and isinstance(last, Reflect) and entry.request
     calls = [(a, b) for a, b in pairwise(steps) if isinstance(a, Observe) and isinstance(b, Reflect)]
     observe, reading = calls[-1 if last.best_call is None else last.best_call]
+    prompt = think.prompt or {}
+    # The completions route has a text in place of a chat.
+    in_place = (
+        [{"role": "user", "content": prompt["prompt"]}] if isinstance(prompt.get("prompt"), str) else None
+    )
     return Reply(
         request=entry.request,
         account=entry.account,
-        messages=(think.prompt or {}).get("messages"),
-        text=None if observe.error else observe.text,
+        messages=prompt.get("messages") or in_place,
+        text=None if observe.error or observe.text is None else observe.text[observe.last_turn :],
         mode=reading.mode,
         price=think.trained_price,
         is_whole=observe.finish_reason == FinishReason.STOP,
+        repeat=prompt.get("repeat", 0),
     )
 
 

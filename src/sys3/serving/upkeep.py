@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from sys3.core.errors import UserError
@@ -27,7 +27,8 @@ class Upkeep:
         self._metrics = metrics
         # One at a time, since each feedback builds on the one before.
         self._in_turn = ThreadPoolExecutor(1)
-        self._probing: asyncio.Task[None] | None = None
+        self._prober = ThreadPoolExecutor(1)
+        self._probing: Future[None] | None = None
         with open_store(settings.state_dir) as store:
             for totals in store.score_totals():
                 metrics.add_scores(*totals)
@@ -35,8 +36,8 @@ class Upkeep:
     async def check_ledger(self) -> None:
         """Raises unless the ledger can be written. Callers share a probe, since they need no key."""
         if self._probing is None or self._probing.done():
-            self._probing = asyncio.create_task(asyncio.to_thread(self._probe))
-        await asyncio.shield(self._probing)
+            self._probing = self._prober.submit(self._probe)
+        await asyncio.shield(asyncio.wrap_future(self._probing))
 
     def _probe(self) -> None:
         try:
