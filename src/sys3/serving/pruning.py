@@ -80,13 +80,17 @@ def _drop_steps(store: Store, before: float) -> int:
         store.drop_steps(ended, last, accounts)
         dropped += len(ended)
         _shrink(store)
+    if (blocker := next(store.entries(last), None)) and blocker.time > time.time() + 3600:
+        warn(
+            f"step {blocker.number} is dated {time.ctime(blocker.time)}, so no later one goes. Check the clock."
+        )
     return dropped
 
 
 def prune(state_dir: Path, before: float, drop_feedback: bool = False) -> Pruned:
     """Drop what was written before the time `before`."""
     with open_store(state_dir) as store, locked(state_dir, "prune"), ExitStack() as alone:
-        if is_old := not store.can_shrink:
+        if is_old := not store.is_up_to_date:
             try:
                 alone.enter_context(locked(state_dir, "gateway"))
             except UserError:
@@ -107,7 +111,7 @@ def prune(state_dir: Path, before: float, drop_feedback: bool = False) -> Pruned
 
 def bring_up_to_date(store: Store) -> None:
     """For a gateway that is starting. Its store can then be pruned while it runs."""
-    if not store.can_shrink:
+    if not store.is_up_to_date:
         note("Converting the trace to the present format, which copies it once.")
         store.upgrade()
         try:

@@ -232,7 +232,10 @@ class Store:
         """That on one reply, or all. The latest comes last."""
         where = "" if id is None else f"WHERE {_OF_REPLY}"
         rows = self._db.execute(f"SELECT feedback FROM feedback {where} ORDER BY rowid", {"id": id})
-        return (_FEEDBACK.validate_json(row[0]) for row in rows)
+        try:
+            yield from (_FEEDBACK.validate_json(row[0]) for row in rows)
+        except ValidationError:
+            raise UserError("a stored feedback is damaged. Restore the state folder from a copy.") from None
 
     def score_totals(self) -> list[tuple[str | None, float, int, float]]:
         """For each mode and price, the number of scores and their sum."""
@@ -254,13 +257,17 @@ class Store:
         self._db.execute("REPLACE INTO probe VALUES (1, randomblob(16384))")
 
     @property
-    def can_shrink(self) -> bool:
-        return self._db.execute("PRAGMA auto_vacuum").fetchone() == (2,)
+    def is_up_to_date(self) -> bool:
+        """It has been through `upgrade` and `rebuild`, or was made after them."""
+        return self._db.execute("SELECT * FROM pragma_user_version, pragma_auto_vacuum").fetchone() == (
+            FORMAT,
+            2,
+        )
 
     def shrink(self, pages: int) -> bool:
         """Give up to so many unused pages back to the disk. Returns whether more are left."""
         self._db.executescript(f"PRAGMA incremental_vacuum({pages})")
-        return self.can_shrink and self._db.execute("PRAGMA freelist_count").fetchone() != (0,)
+        return self.is_up_to_date and self._db.execute("PRAGMA freelist_count").fetchone() != (0,)
 
     def empty_log(self) -> None:
         """Writers are held up while this waits for readers, so it soon gives up."""

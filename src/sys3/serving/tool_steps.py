@@ -3,6 +3,7 @@
 Replay loads no tool. It checks arguments against the schemas that the gateway stored in its setup.
 """
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -36,6 +37,8 @@ def _fits(arguments: Mapping[str, Any], schema: Mapping[str, Any]) -> bool:
         return Draft202012Validator(schema, registry=Registry()).is_valid(arguments)
     except Unresolvable:
         return False
+    except re.error:
+        return True  # a pattern that only pydantic's engine reads
 
 
 class ToolSteps:
@@ -94,7 +97,7 @@ class ToolSteps:
         are_spent = sum(each.step == use.step and not each.refused for each in earlier) >= mode.call_limit
         same_mode = {self._act.mode or use.mode, *(each.mode for each in earlier)} == {use.mode}
         in_order = use.spent >= self.least_cost and all(each.step <= use.step for each in earlier)
-        demands = {
+        demands: dict[str, object] = {
             "its mode has no tools, or is not the reply's": bool(mode.tools) and same_mode,
             "it does not follow from the call before it": in_order,
             "a call is refused as unread exactly when a result is unread": (
