@@ -1,14 +1,21 @@
-"""Mean regret over seeds on the two simulated streams of `sys3 simulate`.
+"""Mean regret over seeds on the simulated streams of `sys3 simulate`.
 
-python scripts/bench_simulated.py
+python scripts/bench_simulated.py [length] [word] [plan]
 """
 
+import sys
 from collections import defaultdict
 
 import numpy as np
 
 from sys3.eval.settings import HarnessSettings
 from sys3.eval.simulation import Signal, simulate
+
+RUNS: dict[Signal, tuple[list[str], int]] = {
+    "length": (["thompson:none", "thompson"], 50),
+    "word": (["thompson", "router", "plan_decoder"], 20),
+    "plan": (["router", "plan_decoder"], 20),
+}
 
 
 def mean_regrets(signal: Signal, policies: list[str], seeds: int) -> None:
@@ -19,9 +26,11 @@ def mean_regrets(signal: Signal, policies: list[str], seeds: int) -> None:
             regrets[name].append(score["regret"])
     print(f"signal {signal}, {seeds} seeds (simulated): regret over 2,000 tasks ± standard error")
     for name, values in regrets.items():
-        print(f"  {name:<26} {np.mean(values):6.1f} ± {np.std(values, ddof=1) / np.sqrt(seeds):.1f}")
+        error = np.std(values, ddof=1) / np.sqrt(seeds)
+        print(f"  {name:<42} {np.mean(values):6.1f} ± {error:.1f}, at worst {max(values):.1f}")
 
 
 if __name__ == "__main__":
-    mean_regrets("length", ["thompson:none", "thompson"], seeds=50)
-    mean_regrets("word", ["thompson", "router", "plan_decoder"], seeds=20)
+    for signal, (policies, seeds) in RUNS.items():
+        if signal in (sys.argv[1:] or RUNS):
+            mean_regrets(signal, policies, seeds)

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 from sys3.cli import main
+from sys3.core.utility import utility
 from sys3.eval.settings import HarnessSettings
-from sys3.eval.simulation import draw_stream, simulate
+from sys3.eval.simulation import PLANS, PRICE, STREAMS, draw_stream, simulate
 
 
 def test_the_command_gives_the_expected_regrets_and_says_simulated(tmp_path, capsys):
@@ -31,7 +32,34 @@ def test_in_the_word_stream_only_a_reader_can_route():
     assert regret["router"] < 5
 
 
+def test_the_decoder_finds_each_tasks_plan():
+    report = simulate(HarnessSettings(policies=["plan_decoder"], stream_orders=1), 600, 4, "plan")
+    (entry,) = report["prices"]
+    decoder, fixed = (entry["policies"][name] for name in ("plan_decoder", entry["best_fixed"]))
+    assert decoder["regret"] < fixed["regret"] / 4
+    assert sum(share > 0 for share in decoder["mode_share"].values()) == len(PLANS)
+
+
 def test_a_stream_too_large_for_memory_is_refused(capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["simulate", "--tasks", "1000000000"])
     assert "tasks × k may be at most" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "held_fixed",
+    [
+        lambda plan: frozenset(plan) - {"check"},
+        lambda plan: plan.count("check"),
+        lambda plan: plan[0] if {"lookup", "calculate"} <= set(plan) else None,
+    ],
+    ids=["which steps", "how many checks", "their order"],
+)
+def test_no_policy_does_well_on_the_plan_stream_without_choosing(held_fixed):
+    stream = STREAMS["plan"]
+    utilities = utility(stream.success, stream.mean_tokens, PRICE)
+    assert sorted(utilities.argmax(axis=1)) == list(range(15))
+    regrets = utilities.max(axis=1, keepdims=True) - utilities
+    for value in set(map(held_fixed, PLANS)):
+        allowed = [held_fixed(plan) in (value, None) for plan in PLANS]
+        assert regrets[:, allowed].min(axis=1).mean() > regrets.mean(axis=0).min() / 4

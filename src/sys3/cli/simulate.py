@@ -19,8 +19,9 @@ class SimulateSettings(HarnessSettings):
     """Tasks in the scored stream, and in the separate one that policies learn on."""
     k: PositiveInt = 8
     """Samples per task and mode."""
-    signal: Literal["length", "word"] = "length"
-    """What shows a task's difficulty: its length, roughly, or one word at equal length and digit count."""
+    signal: Literal["length", "word", "plan"] = "length"
+    """What shows a task's difficulty: its length, roughly, or one word at equal length and digit count.
+    With plan, the modes are 15 plans, and two words show which steps pay, how many and in what order."""
     policies: PolicyNames = Field(["thompson:none", "thompson", "router"])
     """As for `sys3 eval`. A bandit that is told the true difficulty is always added."""
     output_dir: Path | None = None
@@ -28,8 +29,10 @@ class SimulateSettings(HarnessSettings):
 
     @model_validator(mode="after")
     def _fits_in_memory(self) -> Self:
-        if self.tasks * self.k > MAX_SAMPLES:
-            raise ValueError(f"tasks × k may be at most {MAX_SAMPLES:,}")
+        # The plan stream has five times the modes.
+        limit = MAX_SAMPLES // 5 if self.signal == "plan" else MAX_SAMPLES
+        if self.tasks * self.k > limit:
+            raise ValueError(f"tasks × k may be at most {limit:,}")
         return self
 
 

@@ -105,7 +105,8 @@ def evaluate(
     what training took. `table_of` is what the report calls the table's model. `shipped` names the checkpoint
     that the recommendation may pick, if not the last.
     """
-    entrants = [*build_policies(settings.policies, settings.seed), *policies]
+    plans = {mode.name: [step.name for step in mode.steps] for mode in getattr(settings, "modes", ())}
+    entrants = [*build_policies(settings.policies, settings.seed, plans), *policies]
     splits = split_outcomes(outcomes, problems)
     grid, headline = price_grid(outcomes, settings)
     prices = sorted({*grid, headline, *(price for checkpoint in checkpoints for price in checkpoint.free)})

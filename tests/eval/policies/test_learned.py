@@ -2,10 +2,12 @@ import os
 
 import numpy as np
 import pytest
+import torch
 from harness_worlds import PRICE, ROUTABLE, ByKind
 
 from sys3.core.errors import UserError
 from sys3.core.types import Outcome
+from sys3.eval.policies.plan_decoder import _as_bytes, _Grammar, _Network
 from sys3.eval.policies.registry import build_policies
 from sys3.eval.policies.table import Table, Task
 
@@ -32,6 +34,15 @@ def test_one_fit_routes_unseen_problems_at_every_price(name):
     assert set(policy.choose(odd, PRICE)) <= set(ROUTABLE.modes)
     if name == "plan_decoder":
         assert 1000 < sum(weights.numel() for weights in policy.network.parameters()) < 6000
+
+
+def test_the_decoder_chooses_among_legal_plans_only():
+    steps = {"twice": ["draft", "check", "check"], "once": ["draft", "check"], "same": ["draft", "check"]}
+    plans = [("draft",), ("guess",), *map(tuple, steps.values())]
+    network = _Network(_Grammar(plans), torch.ones(len(plans)), 5.0)
+    shares = network.infer(_as_bytes([Task("a", "any"), Task("b", "text")]), torch.tensor(PRICES)).exp()
+    torch.testing.assert_close(shares.sum(dim=2), torch.ones(2, 2))
+    assert shares.shape[2] == len(plans) and (shares > 0).all()
 
 
 def test_the_router_predicts_success_and_cost():

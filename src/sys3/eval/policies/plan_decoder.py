@@ -1,11 +1,13 @@
-"""A few thousand weights that read a question's bytes and decode one token, constrained to the modes.
+"""A few thousand weights that read a question's bytes and decode a plan, step by step.
 
-It maximises expected utility over the price grid directly. An entropy bonus that fades keeps it from
-settling on the best fixed mode before it has learned to read.
+At each step only the continuations of legal plans can be chosen. Those are the table's modes: one with no
+`steps` is a plan of one step. The decoder maximises expected utility over the price grid directly. An
+entropy bonus that fades keeps it from settling on the best fixed mode before it has learned to read.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
+from itertools import compress
 
 import numpy as np
 import torch
@@ -36,32 +38,65 @@ def _as_bytes(tasks: Sequence[Task]) -> torch.Tensor:
     return torch.frombuffer(padded, dtype=torch.uint8).reshape(len(texts), width)
 
 
+class _Grammar:
+    """The legal plans as a tree. Its nodes are their starts, and an edge is a token: a step, or the end."""
+
+    def __init__(self, plans: Sequence[Sequence[str]]) -> None:
+        steps = list(dict.fromkeys(step for plan in plans for step in plan))
+        # Modes with the same steps stay apart by having different end tokens.
+        spelt = [
+            (*map(steps.index, plan), len(steps) + plans[:number].count(plan))
+            for number, plan in enumerate(plans)
+        ]
+        starts = sorted({tokens[:length] for tokens in spelt for length in range(len(tokens))})
+        uses = torch.zeros(len(starts), 1 + max(tokens[-1] for tokens in spelt), len(plans))
+        for number, tokens in enumerate(spelt):
+            for length, token in enumerate(tokens):
+                uses[starts.index(tokens[:length]), token, number] = 1
+        # Where only one token is legal there is nothing to decide.
+        forks = uses.any(dim=2).sum(dim=1) > 1
+        self.steps, self.starts = len(steps), list(compress(starts, forks))
+        self.uses = uses[forks][:, uses[forks].any(dim=(0, 2))]
+        """(starts, tokens, plans): whether the plan takes that token after that start."""
+
+
 class _Network(nn.Module):
-    def __init__(self, typical_tokens: torch.Tensor, typical_length: float) -> None:
+    def __init__(self, grammar: _Grammar, mode_tokens: torch.Tensor, typical_length: float) -> None:
         super().__init__()
-        self.typical_tokens, self.typical_length = typical_tokens, typical_length
+        self.grammar, self.typical_length = grammar, typical_length
+        self.typical_tokens = grammar.uses @ mode_tokens / grammar.uses.sum(dim=2).clamp(min=1)
         self.embedding = nn.Embedding(256, EMBEDDING, padding_idx=0)
         self.convolution = nn.Conv1d(EMBEDDING, CHANNELS, WINDOW, padding="same")
-        self.head = nn.Sequential(
-            nn.Linear(2 * CHANNELS, CHANNELS), nn.Tanh(), nn.Linear(CHANNELS, 2 * len(typical_tokens))
-        )
+        self.reading = nn.Linear(2 * CHANNELS, CHANNELS)
+        self.head = nn.Linear(CHANNELS, 2 * grammar.uses.shape[1])
+        self.step_embedding = nn.Embedding(grammar.steps, CHANNELS)
+        self.memory = nn.Linear(CHANNELS, CHANNELS, bias=False)
+
+    def _state_after(self, start: Sequence[int]) -> torch.Tensor:
+        state = torch.zeros(CHANNELS)
+        for token in start:
+            state = (self.memory(state) + self.step_embedding.weight[token]).tanh()
+        return state
 
     def forward(self, text: torch.Tensor, prices: torch.Tensor) -> torch.Tensor:
-        """Logits (prices, questions, modes). They have the form of a utility, so any price can be asked."""
+        """Log-probabilities (prices, questions, plans). Logits are utilities, so any price can be asked."""
         present = (text > 0)[:, None]
         found = self.convolution(self.embedding(text.long()).transpose(1, 2)).relu() * present
         pooled = torch.cat([found.amax(dim=2), found.sum(dim=2) / self.typical_length], dim=1)
-        worth, cost = self.head(pooled).chunk(2, dim=1)
+        states = torch.stack([self._state_after(start) for start in self.grammar.starts])
+        worth, cost = self.head((self.reading(pooled)[:, None] + states).tanh()).chunk(2, dim=2)
         tokens = self.typical_tokens * (1 + cost.tanh())
-        return utility(worth * TEMPERATURE, tokens, prices[:, None, None]) / TEMPERATURE
+        logits = utility(worth * TEMPERATURE, tokens, prices[:, None, None, None]) / TEMPERATURE
+        illegal = ~self.grammar.uses.any(dim=2)
+        next_token = logits.masked_fill(illegal, -torch.inf).log_softmax(dim=3).masked_fill(illegal, 0)
+        return next_token.flatten(2) @ self.grammar.uses.flatten(0, 1)
 
     @torch.no_grad()
     def infer(self, text: torch.Tensor, prices: torch.Tensor) -> torch.Tensor:
         return torch.cat([self(part, prices) for part in text.split(INFERENCE_BATCH)], dim=1)
 
 
-def _objective(logits: torch.Tensor, utilities: torch.Tensor, entropy_bonus: float) -> torch.Tensor:
-    log_shares = logits.log_softmax(dim=2)
+def _objective(log_shares: torch.Tensor, utilities: torch.Tensor, entropy_bonus: float) -> torch.Tensor:
     return (log_shares.exp() * (utilities - entropy_bonus * log_shares)).sum(dim=2).mean()
 
 
@@ -72,13 +107,14 @@ def _utilities(table: Table, prices: Sequence[float]) -> torch.Tensor:
 class PlanDecoder(Policy):
     name = "plan_decoder"
 
-    def __init__(self, seed: int = 0) -> None:
-        self.seed = seed
+    def __init__(self, seed: int = 0, steps: Mapping[str, Sequence[str]] | None = None) -> None:
+        """`steps` has those of the modes that are plans."""
+        self.seed, self.steps = seed, steps or {}
 
     def fit(self, train: Table, validation: Table, prices: Sequence[float]) -> None:
         self.modes = train.modes
         self.network = None
-        if len(train) < 4:
+        if len(train) < 4 or len(self.modes) < 2:
             return
         rng = np.random.default_rng(self.seed)
         held = tuning_rows(train, validation, rng)
@@ -91,7 +127,8 @@ class PlanDecoder(Policy):
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(int(rng.integers(2**31)))
             typical_length = max(float((text > 0).sum() / len(text)), 1.0)
-            network = _Network(torch.tensor(filled(train)[1].mean(axis=0)).float(), typical_length)
+            grammar = _Grammar([tuple(self.steps.get(mode) or [mode]) for mode in self.modes])
+            network = _Network(grammar, torch.tensor(filled(train)[1].mean(axis=0)).float(), typical_length)
         optimizer = torch.optim.AdamW(network.parameters(), LEARNING_RATE, weight_decay=WEIGHT_DECAY)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
         best = -np.inf
@@ -99,7 +136,7 @@ class PlanDecoder(Policy):
             rows = torch.from_numpy(rng.integers(len(text), size=BATCH))
             loss = -_objective(network(text[rows], grid), utilities[:, rows], bonus)
             # Pushes whole channels out of use, so that words which tell nothing stop swaying close choices.
-            loss = loss + SPARSITY * network.head[0].weight.norm(dim=0).sum()
+            loss = loss + SPARSITY * network.reading.weight.norm(dim=0).sum()
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
@@ -115,5 +152,6 @@ class PlanDecoder(Policy):
     def choose(self, tasks: Sequence[Task], price: float) -> Sequence[str]:
         if self.network is None:
             return [self.modes[0]] * len(tasks)
+        # The likeliest whole plan, which a beam as wide as the tree would find.
         (modes,) = self.network.infer(_as_bytes(tasks), torch.tensor([price])).argmax(dim=2).tolist()
         return [self.modes[mode] for mode in modes]

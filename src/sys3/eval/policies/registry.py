@@ -1,6 +1,6 @@
 """Builds policies from the names in the `policies` setting."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from sys3.core.errors import UserError, suggest
 from sys3.core.user_code import load_named
@@ -32,7 +32,7 @@ def _imported(path: str) -> Policy:
     return policy
 
 
-def _build(name: str, seed: int) -> Policy | Rule:
+def _build(name: str, seed: int, steps: Mapping[str, Sequence[str]] | None) -> Policy | Rule:
     if name in ("stop", "vote"):
         return Stop() if name == "stop" else Vote(seed)
     kind, _, option = name.partition(":")
@@ -45,13 +45,15 @@ def _build(name: str, seed: int) -> Policy | Rule:
     if name == "plan_decoder":
         from sys3.eval.policies.plan_decoder import PlanDecoder
 
-        return PlanDecoder(seed)
+        return PlanDecoder(seed, steps)
     return _imported(name)
 
 
-def build_policies(names: Sequence[str], seed: int = 0) -> list[Policy | Rule]:
-    """Refuses a name that cannot be built, so call it before any long work."""
-    return [_build(name, seed) for name in names if not name.startswith("fixed:")]
+def build_policies(
+    names: Sequence[str], seed: int = 0, steps: Mapping[str, Sequence[str]] | None = None
+) -> list[Policy | Rule]:
+    """Refuses a name that cannot be built, so call it before any long work. `steps` are the plans'."""
+    return [_build(name, seed, steps) for name in names if not name.startswith("fixed:")]
 
 
 def suited_to(
