@@ -187,7 +187,7 @@ def print_race(world, races):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("runs", type=Path)
-    parser.add_argument("--worlds", nargs="*", choices=WORLDS, default=list(WORLDS))
+    parser.add_argument("--worlds", nargs="*", choices=WORLDS, default=["products", "dial"])
     parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS)
     args = parser.parse_args()
     tuning = Start(args.runs, "products", TUNING_SEED)

@@ -118,7 +118,7 @@ def test_a_mistake_gives_one_message_and_status_2(argv, capsys):
     assert (stop.value.code, printed.out, printed.err.count("\n")) == (2, "", 1)
 
 
-@pytest.mark.parametrize("name", sorted(set(recipe_names()) - {"demo"}))
+@pytest.mark.parametrize("name", [name for name in recipe_names() if not name.startswith("demo")])
 def test_own_data_replaces_all_of_a_bundled_recipes_sources(name):
     recipe = load_settings(Recipe, ["--config", name, "--data", "mine.csv"])
     assert [source.path for source in (*recipe.data, *recipe.validation_data, *recipe.test_data)] == [

@@ -7,10 +7,10 @@ from tiny import MODES, PRICES
 
 from sys3.data.problems.sources import read_problems
 from sys3.data.problems.splits import load_problems
-from sys3.pipeline.demo.solver import build_tokenizer
+from sys3.pipeline.demo.solver import _rows, build_tokenizer
 from sys3.pipeline.demo.worlds import WORLDS, puzzles
 from sys3.pipeline.loader import build_recipe, read_config
-from sys3.pipeline.recipe import Recipe
+from sys3.pipeline.recipe import Recipe, RunConfig
 from sys3.tasks.grading.graders import grade
 
 
@@ -30,6 +30,23 @@ def test_every_solution_is_right_and_fits_its_cap(world, value_of):
             solution = puzzle.solution(mode.name)
             assert grade(solution, puzzle.answer).correct
             assert len(tokenizer.encode(solution)) < mode.max_tokens
+
+
+def test_the_calculator_worlds_lessons_are_right_and_leave_results_to_the_tool():
+    recipe = build_recipe(RunConfig, read_config("demo-calculator"), {})
+    tokenizer = build_tokenizer(recipe.modes, recipe.prices, "calculator")
+    for puzzle in islice(puzzles("calculator", 0, for_solver=True), 100):
+        assert puzzle.answer == str(eval(puzzle.question))
+        for mode in recipe.modes:
+            solution = puzzle.solution(mode.name)
+            assert grade(solution, puzzle.answer).correct
+            assert len(tokenizer.encode(solution)) < mode.max_tokens
+            for left, right in re.findall(r"([\d+*]+)=(\d+)", solution):
+                assert eval(left) == int(right)
+    rows = _rows(tokenizer, "calculator", recipe.modes, 60, seed=0)
+    taught = [tokenizer.decode([label for label in row["labels"] if label >= 0]) for row in rows]
+    calls = [text for text in taught if "<<" in text]
+    assert calls and all(re.fullmatch(r"<<\d+[+*]\d+=\nA:\d+<\|end\|>", text) for text in calls)
 
 
 @pytest.mark.parametrize("world", WORLDS)

@@ -7,8 +7,9 @@ from typing import Literal
 from pydantic import Field
 
 from sys3.core.processes import run_children
+from sys3.pipeline.demo.worlds import WORLDS
 from sys3.pipeline.launch import run_here, training_command
-from sys3.pipeline.loader import load_settings, load_stage_recipe
+from sys3.pipeline.loader import load_settings, load_stage_recipe, parse_flags
 from sys3.pipeline.pilot import run_pilot
 from sys3.pipeline.recipe import RunConfig
 from sys3.pipeline.run import run_pipeline
@@ -42,7 +43,12 @@ def run(argv: Sequence[str]) -> None:
 
 
 def demo(argv: Sequence[str]) -> None:
-    run_pipeline(load_settings(DemoSettings, argv if "--config" in argv else ["--config", "demo", *argv]))
+    flags = parse_flags(argv) if "-h" not in argv else {}
+    # A world that does not exist is refused with the other keys.
+    world = WORLDS.get(str(flags.get("demo_world")), WORLDS["products"])
+    run_pipeline(
+        load_settings(DemoSettings, argv if "config" in flags else ["--config", world.recipe, *argv])
+    )
 
 
 def collect(argv: Sequence[str]) -> None:

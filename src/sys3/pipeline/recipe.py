@@ -27,8 +27,8 @@ class RunConfig(Recipe):
 
     demo_solver_steps: NonNegativeInt = 0
     """Above 0, collection first generates arithmetic problems and trains a tiny base model for so many steps."""
-    demo_world: Literal["products", "dial"] = "products"
-    """Which generated task that is."""
+    demo_world: Literal["products", "dial", "calculator"] = "products"
+    """Which generated task that is. `sys3 demo` starts from the recipe of that world."""
 
     def with_demo_inputs(self) -> Self:
         if not (self.demo_solver_steps and self.output_dir):

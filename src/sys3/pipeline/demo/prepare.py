@@ -6,16 +6,14 @@ from pathlib import Path
 from sys3.core.errors import UserError
 from sys3.core.run_folder import RunFolder
 from sys3.core.storage import fingerprint, locked, read_json, write_json, write_jsonl
-from sys3.pipeline.demo.worlds import MODES, puzzles
+from sys3.pipeline.demo.worlds import WORLDS, puzzles
 from sys3.pipeline.recipe import RunConfig
-
-PROBLEMS = {"test": 4000, "validation": 1000, "train": 9000}
 
 
 def write_problems(path: Path, world: str) -> None:
     """The same for every seed, distinct, and from the half of all questions that no solver trains on."""
     stream = puzzles(world, 0, for_solver=False, distinct=True)
-    splits = itertools.chain.from_iterable([split] * count for split, count in PROBLEMS.items())
+    splits = itertools.chain.from_iterable([split] * count for split, count in WORLDS[world].problems.items())
     rows = (
         {"question": e.question, "answer": e.answer, "split": s} for s, e in zip(splits, stream, strict=False)
     )
@@ -26,10 +24,10 @@ def prepare_demo_inputs(recipe: RunConfig) -> None:
     """Write the problems and train the solver, if the recipe asks for them and they are not there yet."""
     if not recipe.demo_solver_steps:
         return
-    folder = RunFolder.of(recipe).path
+    folder, world = RunFolder.of(recipe).path, WORLDS[recipe.demo_world]
     problems, solver = Path(recipe.data[0].path), Path(str(recipe.model_name_or_path))
-    if recipe.prices == "auto" or {mode.name for mode in recipe.modes} - set(MODES):
-        raise UserError(f"the demo's solver needs explicit prices, and modes among {', '.join(MODES)}.")
+    if recipe.prices == "auto" or {mode.name for mode in recipe.modes} - set(world.modes):
+        raise UserError(f"the demo's solver needs explicit prices, and modes among {', '.join(world.modes)}.")
     stamp = solver / "demo.json"
     if problems.exists() and not solver.exists():
         raise UserError(f"the demo would overwrite {problems}. Use another output_dir.")
@@ -46,6 +44,6 @@ def prepare_demo_inputs(recipe: RunConfig) -> None:
             train_solver(solver, *solver_keys)
             write_problems(problems, recipe.demo_world)
             write_json(stamp, inputs)
-    elif problems.read_bytes().count(b"\n") < sum(PROBLEMS.values()):
+    elif problems.read_bytes().count(b"\n") < sum(world.problems.values()):
         with locked(folder):
             write_problems(problems, recipe.demo_world)

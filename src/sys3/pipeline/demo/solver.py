@@ -1,7 +1,8 @@
-"""Trains the demo's base model: a tiny Qwen3 that follows the three modes' instructions."""
+"""Trains the demo's base model: a tiny Qwen3 that follows its modes' instructions."""
 
 import functools
 import itertools
+import random
 import re
 import string
 import tempfile
@@ -17,7 +18,7 @@ from sys3.core.modes import Mode
 from sys3.core.prompts import PRICE_LABEL, price_text, prompt_ids
 from sys3.core.storage import replacing
 from sys3.core.types import Problem
-from sys3.pipeline.demo.worlds import puzzles
+from sys3.pipeline.demo.worlds import WORLDS, puzzles
 from sys3.rollout.machine import Rollout
 from sys3.training.progress import stderr_progress
 
@@ -31,10 +32,10 @@ CHAT_TEMPLATE = (
 ROWS_PER_STEP = 32
 
 
-def build_tokenizer(modes: Sequence[Mode], prices: Sequence[float]) -> Any:
-    """Longest match over characters, numbers up to 99, the prices and the words of the prompts."""
+def build_tokenizer(modes: Sequence[Mode], prices: Sequence[float], world: str = "products") -> Any:
+    """Longest match over characters, the world's pieces, the prices and the words of the prompts."""
     words = [word for mode in modes for word in re.findall(r" ?\w+", mode.instruction_in("en"))]
-    pieces = [*string.printable, *map(str, range(10, 100)), "\n\n", "\nA:", f"{PRICE_LABEL} ", *words]
+    pieces = [*string.printable, *WORLDS[world].pieces, "\n\n", "\nA:", f"{PRICE_LABEL} ", *words]
     pieces = list(dict.fromkeys([*pieces, *map(price_text, prices)]))
     vocabulary = {piece: index for index, piece in enumerate([PAD, END, UNKNOWN, *ROLES, *pieces])}
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token=UNKNOWN))
@@ -71,13 +72,20 @@ def build_model(tokenizer: Any, **overrides: Any) -> Any:
 def _rows(
     tokenizer: Any, world: str, modes: Sequence[Mode], count: int, seed: int
 ) -> list[dict[str, list[int]]]:
-    pairs = list(zip(itertools.islice(puzzles(world, seed, for_solver=True), count), itertools.cycle(modes)))
+    rng, practice, appended = random.Random(seed), WORLDS[world].practice, WORLDS[world].appended
+    lessons = zip(puzzles(world, seed, for_solver=True), itertools.cycle(modes))
+    pairs = list(itertools.islice(((e, m) for e, m in lessons if rng.random() < practice(e, m.name)), count))
     requests = [Rollout.instructed(Problem("", e.question, e.answer), mode).prompt for e, mode in pairs]
-    solutions = tokenizer([e.solution(mode.name) + END for e, mode in pairs], add_special_tokens=False)
-    return [
-        {"input_ids": prompt + solution, "labels": [-100] * len(prompt) + solution}
-        for prompt, solution in zip(prompt_ids(tokenizer, requests), solutions["input_ids"], strict=True)
-    ]
+    texts = [e.solution(mode.name) + END for e, mode in pairs]
+    solutions, rows = tokenizer(texts, add_special_tokens=False), []
+    for number, prompt in enumerate(prompt_ids(tokenizer, requests)):
+        solution = solutions["input_ids"][number]
+        labels = list(solution)
+        for found in appended.finditer(texts[number]) if appended else ():
+            first, end = (solutions.char_to_token(number, place) for place in found.span(1))
+            labels[first:end] = [-100] * (end - first)
+        rows.append({"input_ids": prompt + solution, "labels": [-100] * len(prompt) + labels})
+    return rows
 
 
 def packed(rows: Sequence[dict[str, list[int]]], pad_id: int) -> dict[str, Any]:
@@ -105,7 +113,7 @@ def train_solver(
     folder: Path, world: str, modes: Sequence[Mode], prices: Sequence[float], steps: int, seed: int
 ) -> None:
     transformers.set_seed(seed)
-    tokenizer = build_tokenizer(modes, prices)
+    tokenizer = build_tokenizer(modes, prices, world)
     with tempfile.TemporaryDirectory() as unused_output:
         trainer = transformers.Trainer(
             build_model(tokenizer),

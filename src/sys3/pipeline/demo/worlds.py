@@ -5,15 +5,50 @@ written working they need, as real ones do.
 """
 
 import random
+import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
+from sys3.pipeline.demo.calculator import RESULT, Calculation
 from sys3.pipeline.demo.dial import Dial
 from sys3.pipeline.demo.products import Expression
 
-MODES = ("direct", "cot", "plan_verify")
-Puzzle = Expression | Dial
-WORLDS: dict[str, type[Puzzle]] = {"products": Expression, "dial": Dial}
+Puzzle = Expression | Dial | Calculation
+
+
+@dataclass(frozen=True)
+class World:
+    puzzle: type[Puzzle]
+    recipe: str = "demo"
+    """The bundled recipe that `sys3 demo` starts from."""
+    modes: Sequence[str] = ("direct", "cot", "plan_verify")
+    """Those that its puzzles have solutions in."""
+    pieces: Sequence[str] = tuple(map(str, range(10, 100)))
+    """Texts in its puzzles that are one token."""
+    problems: Mapping[str, int] = field(
+        default_factory=lambda: {"test": 4000, "validation": 1000, "train": 9000}
+    )
+    practice: Callable[[Any, str], float] = lambda puzzle, mode: 1
+    """The chance that the solver is taught this puzzle's solution in this mode."""
+    appended: re.Pattern[str] | None = None
+    """Its group is the part of a solution that a rollout appends. The solver reads it, and is not taught it."""
+
+
+WORLDS = {
+    "products": World(Expression),
+    "dial": World(Dial),
+    "calculator": World(
+        Calculation,
+        "demo-calculator",
+        modes=("direct", "written", "calculator"),
+        pieces=("<<", ">>"),
+        problems={"test": 1000, "validation": 300, "train": 1800},
+        practice=Calculation.practice,
+        appended=RESULT,
+    ),
+}
 
 
 def is_for_solver(question: str) -> bool:
@@ -22,7 +57,7 @@ def is_for_solver(question: str) -> bool:
 
 
 def puzzles(world: str, seed: int, for_solver: bool, distinct: bool = False) -> Iterator[Puzzle]:
-    rng, kind = random.Random(f"{seed} {for_solver}"), WORLDS[world]
+    rng, kind = random.Random(f"{seed} {for_solver}"), WORLDS[world].puzzle
     seen = set()
     while True:
         shape = kind.draw_shape(rng)
