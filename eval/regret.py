@@ -59,7 +59,7 @@ def read_settings(argv: Sequence[str]) -> tuple[EvalSettings, RunFolder | None]:
     if run and settings.model and "output_dir" not in overrides:
         # The run's own report stays as it is.
         settings = settings.model_copy(update={"output_dir": run.path / "eval"})
-    return settings, run
+    return settings.with_admitted_modes(run) if run else settings, run
 
 
 def subject(settings: EvalSettings, run: RunFolder | None) -> tuple[str, str]:

@@ -14,7 +14,7 @@ from sys3.eval.simulation import Signal, simulate
 RUNS: dict[Signal, tuple[list[str], int]] = {
     "length": (["thompson:none", "thompson"], 50),
     "word": (["thompson", "router", "plan_decoder"], 20),
-    "plan": (["router", "plan_decoder"], 20),
+    "plan": (["plan_decoder"], 20),
 }
 
 

@@ -16,7 +16,13 @@ from sys3.pipeline.run import run_pipeline
 from sys3.pipeline.stages import collect_stage, export_stage, label_stage
 
 
-class RunSettings(RunConfig):
+class CollectionSettings(RunConfig):
+    """Sample the base model in every mode, grade the replies, and write OUTPUT_DIR/outcomes.jsonl."""
+
+    chooses_modes = True
+
+
+class RunSettings(CollectionSettings):
     """Collect, label, SFT, GRPO, export and evaluate. Run it again to continue where it stopped.
 
     One of TRL's keys applies to both trainers; --sft.KEY and --grpo.KEY apply to one.
@@ -26,7 +32,7 @@ class RunSettings(RunConfig):
     """Take 200 problems through every stage, in OUTPUT_DIR/pilot, and estimate the full run."""
 
 
-class DemoSettings(RunConfig):
+class DemoSettings(CollectionSettings):
     """The whole pipeline on a tiny Qwen3, on CPU, with no download. Every key of the demo recipe can be set."""
 
 
@@ -52,7 +58,7 @@ def demo(argv: Sequence[str]) -> None:
 
 
 def collect(argv: Sequence[str]) -> None:
-    collect_stage(load_settings(RunConfig, argv))
+    collect_stage(load_settings(CollectionSettings, argv))
 
 
 def label(argv: Sequence[str]) -> None:

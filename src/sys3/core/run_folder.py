@@ -47,6 +47,10 @@ class RunFolder:
         return self.path / "outcomes.jsonl"
 
     @property
+    def admission(self) -> Path:
+        return self.path / "admission.json"
+
+    @property
     def labels(self) -> Path:
         return self.path / "labels.jsonl"
 

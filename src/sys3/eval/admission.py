@@ -81,3 +81,16 @@ def admit_modes(
         kept.append(max(shown, key=lambda mode: gains[mode]["mean"]))
         lines.append(line(kept[-1], True, gains[kept[-1]]))
     return lines
+
+
+def admission_text(lines: Sequence[Admission]) -> str:
+    width = max(len("mode"), *(len(line["mode"]) for line in lines))
+    gains = [
+        "the best fixed mode",
+        *("{gain:+z.3f} ({low:+z.3f} to {high:+z.3f})".format(**line) for line in lines[1:]),
+    ]
+    rows = [
+        f"{line['mode']:<{width}}  {'yes' if line['admitted'] else 'no':<8}  {gain}"
+        for line, gain in zip(lines, gains, strict=True)
+    ]
+    return "\n".join([f"{'mode':<{width}}  admitted  gain in utility", *rows])

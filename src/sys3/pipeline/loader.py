@@ -194,6 +194,8 @@ def build_recipe(
         if isinstance(overrides.get(stage), Mapping):
             overrides = {f"{stage}.{key}": value for key, value in overrides.pop(stage).items()} | overrides
     recipe = with_chat_formats(validate(cls, with_overrides(values, overrides)))
+    if isinstance(recipe, RunConfig) and recipe.output_dir and not recipe.chooses_modes:
+        recipe = recipe.with_admitted_modes(RunFolder.of(recipe))
     return recipe.model_copy(
         update={stage: checked_section(stage, getattr(recipe, stage)) for stage in STAGES}
     )

@@ -5,12 +5,14 @@ from collections.abc import Mapping
 from statistics import fmean
 from typing import Any, cast
 
+from sys3.core.errors import UserError
 from sys3.core.run_folder import RunFolder
 from sys3.core.storage import read_json
 from sys3.core.types import Split
 from sys3.data.problems.splits import load_problems
 from sys3.eval.intervals import detectable_gain
 from sys3.eval.report import Report, Score, headline, table_of
+from sys3.pipeline.admission import judge_modes
 from sys3.pipeline.demo.prepare import prepare_demo_inputs
 from sys3.pipeline.recipe import RunConfig
 from sys3.pipeline.run import run_pipeline
@@ -55,6 +57,21 @@ def print_power(scores: Mapping[str, Score], problems: int) -> None:
             )
 
 
+def _print_admission(recipe: RunConfig, pilot: RunFolder) -> None:
+    try:
+        print(f"\n{judge_modes(recipe, pilot)[1]}")
+    except UserError as error:
+        print(f"\nThe pilot cannot tell which modes earn their place: {error}")
+    if recipe.admission_problems:
+        print(
+            "The full run tries the modes again, and pays for the admitted ones; the hours above count all."
+        )
+    else:
+        print(
+            "So few problems show only large gains. admission_problems tries more, and drops the other modes."
+        )
+
+
 def run_pilot(recipe: RunConfig) -> None:
     prepare_demo_inputs(recipe)
     recipe = recipe.model_copy(update={"demo_solver_steps": 0})
@@ -65,7 +82,7 @@ def run_pilot(recipe: RunConfig) -> None:
         steps = min(steps, planned_steps(recipe, stage, full["train"], 1))
         smaller[stage] = getattr(recipe, stage) | {"max_steps": steps, "logging_steps": 1}
     # So few steps need not teach the mode tokens, and the later stages are still to be timed.
-    smaller |= {"output_dir": pilot.path, "sft_check_replies": 0}
+    smaller |= {"output_dir": pilot.path, "sft_check_replies": 0, "admission_problems": 0}
     seconds = run_pipeline(recipe.model_copy(update=smaller))
 
     report = cast(Report, read_json(pilot.path / "report.json"))
@@ -81,3 +98,4 @@ def run_pilot(recipe: RunConfig) -> None:
     print(
         "The pilot trains for a few steps only, so its own sft and grpo scores say nothing of the full run's."
     )
+    _print_admission(recipe, pilot)

@@ -1,11 +1,13 @@
 """A recipe: the settings of every stage together."""
 
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import NonNegativeInt, SerializerFunctionWrapHandler, model_serializer
 
 from sys3.core.errors import UserError
+from sys3.core.run_folder import RunFolder
+from sys3.core.storage import read_json_or_nothing
 from sys3.data.outcomes.settings import CollectSettings
 from sys3.data.problems.settings import DataSettings, Source
 from sys3.eval.settings import HarnessSettings, ScoringSettings
@@ -25,10 +27,24 @@ class Recipe(HarnessSettings, ScoringSettings, CollectSettings, TrainingSettings
 class RunConfig(Recipe):
     """A recipe, and the keys with which the demo makes its own problems and base model."""
 
+    chooses_modes: ClassVar[bool] = False
+    """A command that collects gets every listed mode. All others get the admitted ones."""
+
+    admission_problems: NonNegativeInt = 0
+    """Above 0, every mode is first tried on so many training problems, and the run goes on with those that
+    `sys3 modes` admits."""
     demo_solver_steps: NonNegativeInt = 0
     """Above 0, collection first generates arithmetic problems and trains a tiny base model for so many steps."""
     demo_world: Literal["products", "dial", "calculator"] = "products"
     """Which generated task that is. `sys3 demo` starts from the recipe of that world."""
+
+    def with_admitted_modes(self, run: RunFolder) -> Self:
+        """As it would be had it listed only those. A plan holds its steps, so those stay defined."""
+        record = read_json_or_nothing(run.admission) if self.admission_problems else {}
+        if record.get("listed") != [mode.name for mode in self.modes]:
+            return self
+        modes = tuple(mode for mode in self.modes if mode.name in record["modes"])
+        return self.model_copy(update={"modes": modes, "admission_problems": 0})
 
     def with_demo_inputs(self) -> Self:
         if not (self.demo_solver_steps and self.output_dir):

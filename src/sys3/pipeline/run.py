@@ -18,6 +18,7 @@ from sys3.core.regulator import trained_folder
 from sys3.core.run_folder import RunFolder
 from sys3.core.storage import locked, read_json_or_nothing, write_json
 from sys3.eval.settings import check_baseline
+from sys3.pipeline.admission import admit
 from sys3.pipeline.demo.prepare import prepare_demo_inputs
 from sys3.pipeline.launch import run_here, training_command
 from sys3.pipeline.recipe import RunConfig
@@ -38,7 +39,12 @@ def _needs_own_process(recipe: RunConfig) -> bool:
 
 class _Pipeline:
     def __init__(self, recipe: RunConfig, config: Path) -> None:
-        self.recipe, self.config, self.started = recipe, ["--config", str(config)], time.monotonic()
+        self.file, self.config, self.started = config, ["--config", str(config)], time.monotonic()
+        self.use(recipe)
+
+    def use(self, recipe: RunConfig) -> None:
+        self.recipe = recipe
+        self.file.write_text(yaml.safe_dump(recipe.model_dump(mode="json")))
 
     def run(self, command: Sequence[str], here: Callable[[], None], to_stdout: bool = False) -> None:
         if _needs_own_process(self.recipe):
@@ -59,6 +65,7 @@ class _Pipeline:
         )
 
     def collect(self) -> None:
+        self.use(admit(self.recipe, lambda trial: _Pipeline(trial, self.file.with_stem("trial")).collect()))
         if self.recipe.engine != "openai":
             self.shard("collect")
         self.run([*SYS3, "collect", f"--regrade={self.recipe.regrade}"], partial(collect_stage, self.recipe))
@@ -117,7 +124,6 @@ def run_pipeline(recipe: RunConfig) -> dict[str, float]:
     timings = folder.path / "timings.json"
     with locked(folder.path, "pipeline"), tempfile.TemporaryDirectory() as scratch:
         config = Path(scratch) / "recipe.yaml"
-        config.write_text(yaml.safe_dump(recipe.model_dump(mode="json")))
         seconds = read_json_or_nothing(timings)
         for name, stage in _Pipeline(recipe, config).stages().items():
             note(f"== {name}")

@@ -22,6 +22,7 @@ from sys3.data.problems.snapshot import save_problems
 from sys3.data.problems.splits import load_problems
 from sys3.engines.base import Engine
 from sys3.engines.opening import open_engine
+from sys3.pipeline.admission import admit
 from sys3.pipeline.demo.prepare import prepare_demo_inputs
 from sys3.pipeline.loader import read_config
 from sys3.pipeline.recipe import Recipe, RunConfig
@@ -52,6 +53,7 @@ def _print_summary(outcomes: Iterable[Outcome]) -> None:
 
 def collect_stage(recipe: RunConfig) -> None:
     prepare_demo_inputs(recipe)
+    recipe = admit(recipe, collect_stage)
     problems = load_problems(recipe)
     folder = check_collectable(recipe, problems)
     if recipe.engine != "openai" and recipe.model_name_or_path:
