@@ -19,7 +19,7 @@ from sys3.pipeline.bundled import recipe_names
 from sys3.pipeline.doctor import examine as examination
 from sys3.pipeline.doctor import footprint, machine_checks
 from sys3.pipeline.doctor.cards import CARDS, card_like
-from sys3.pipeline.doctor.duration import training_operations
+from sys3.pipeline.doctor.duration import efforts, training_operations
 from sys3.pipeline.doctor.examine import examine
 from sys3.pipeline.doctor.findings import GIB
 from sys3.pipeline.doctor.shapes import KNOWN_SHAPES, Shape
@@ -81,12 +81,27 @@ def test_weight_counts_are_those_of_the_real_modules(files, name):
 
 @pytest.mark.parametrize("name", [name for name in recipe_names() if name.startswith("qwen")])
 def test_each_recipe_fits_its_card_and_a_night(flags, tmp_path, name):
-    model = tmp_path / recipe_of(["--config", name]).model_name_or_path
-    recipe = recipe_of(flags("model_name_or_path", model, "data", tmp_path / "absent.jsonl", name=name))
+    own = recipe_of(["--config", name])
+    model = tmp_path / own.model_name_or_path
+    absent = {
+        key: json.dumps(
+            [{"path": f"{tmp_path}/absent.jsonl", "max_problems": s.max_problems} for s in sources]
+        )
+        for key, sources in (("data", own.data), ("test_data", own.test_data))
+    }
+    recipe = recipe_of(flags("model_name_or_path", model, *sum(absent.items(), ()), name=name))
     findings = examine(recipe, RTX_4090 if "1.7b" in name else H100)
     assert {finding.topic for finding in findings if finding.level != "ok"} == {"model", "data"}
     estimates = [finding.text for finding in findings if finding.topic in ("memory", "tokens", "hours")]
     assert len(estimates) == 6 and all("estimate" in text.lower() for text in estimates)
+
+
+def test_a_ladder_is_collected_as_one_trace_and_unread_sources_count_as_their_limits(flags, tmp_path):
+    absent = json.dumps([{"path": str(tmp_path / "absent.jsonl"), "max_problems": 500}])
+    recipe = recipe_of(flags("data", absent, name="qwen3-4b"))
+    work, _ = survey(recipe)
+    assert work.problems == {"train": 350, "validation": 50, "test": 100}
+    assert efforts(recipe, work, H100)["collect"].tokens == pytest.approx(500 * 4 * 0.4 * (4096 + 17_500))
 
 
 def test_the_command_passes_a_sound_recipe_without_weights(files, flags, tmp_path, capsys):

@@ -1,28 +1,40 @@
-"""Each Qwen3-4B recipe on two layers of the true width, vocabulary and tied embeddings.
+"""Each Qwen3-4B recipe on two layers with the true vocabulary and tied embeddings.
 
-Only sizes, and what needs a GPU, are overridden.
+Only sizes, and what needs a GPU, are overridden. Width bears on how weights are trained and merged, and not on
+data or modes, so each way of training runs once at the true width.
 """
 
 import json
 import shutil
+from collections import Counter
 from dataclasses import replace
+from functools import cache
+from importlib.resources import files
 
+import datasets
 import pytest
 import torch
 from safetensors import safe_open
+from transformers import Qwen2Tokenizer
 
 from sys3.cli import main
 from sys3.core.regulator import Regulator
 from sys3.core.run_folder import RunFolder
+from sys3.data.outcomes.table import read_outcomes
+from sys3.data.problems.splits import load_problems
 from sys3.engines.local import load_tokenizer
+from sys3.eval.report import headline
 from sys3.pipeline.bundled import recipe_names
 from sys3.pipeline.doctor.shapes import KNOWN_SHAPES
 from sys3.pipeline.doctor.stand_in import label_scripted_run, random_qwen, save_base, stand_in_tokenizer, sums
 from sys3.pipeline.loader import load_settings, read_config
 from sys3.pipeline.recipe import Recipe
+from sys3.training.trl_keys import LORA_KEYS
 
 RECIPES = [name for name in recipe_names() if name.startswith("qwen3-4b")]
 TWO_LAYERS = replace(KNOWN_SHAPES["qwen3-4b"], layers=2)
+NARROW = replace(TWO_LAYERS, hidden=64, ffn=128, heads=2, kv_heads=1, head_size=32)
+AT_TRUE_WIDTH = ("qwen3-4b", "qwen3-4b-full")
 FIRST_FREE_ID = 151_669
 EMBEDDINGS, MATRIX = "model.embed_tokens.weight", "model.layers.1.mlp.down_proj.weight"
 
@@ -30,25 +42,55 @@ WITHOUT_A_GPU = {"engine": "transformers", "grpo.use_vllm": "false", "num_proces
 SIZES = {
     **{"k": 1, "checkpoint_problems": 0, "max_steps": 1, "warmup_steps": 0, "logging_steps": 1},
     **{"gradient_accumulation_steps": 1, "sft.per_device_train_batch_size": 1},
-    **{"grpo.per_device_train_batch_size": 3, "grpo.num_generations": 3, "sft_check_replies": 0},
+    **{"grpo.per_device_train_batch_size": 5, "grpo.num_generations": 5, "sft_check_replies": 0},
 }
 
 
 @pytest.fixture(scope="module")
-def base(tmp_path_factory):
-    folder, tokenizer = tmp_path_factory.mktemp("Qwen3-4B"), stand_in_tokenizer()
-    model = random_qwen(TWO_LAYERS, tokenizer)
+def qwen_tokenizer(request):
+    """The real vocabulary, where the public data is at hand. It comes with a base model's config."""
+    try:
+        folder = request.getfixturevalue("shared") / "data/qwen3-tokenizer"
+    except pytest.skip.Exception:
+        return stand_in_tokenizer()
+    tokenizer = Qwen2Tokenizer.from_pretrained(folder, eos_token="<|im_end|>")
+    tokenizer.chat_template = (files("trl") / "chat_templates/qwen3.jinja").read_text(encoding="utf-8")
+    return tokenizer
+
+
+def saved_base(folder, shape, tokenizer):
+    model = random_qwen(shape, tokenizer)
     with torch.no_grad():
         # One large coordinate acts as a bias that ends a reply at any point with odds of about one in two.
         # Otherwise every rollout runs to its cap, their rewards are equal, and GRPO has no gradient.
         embeddings = model.get_input_embeddings().weight
         embeddings[:, 0] = 512
         embeddings[tokenizer.eos_token_id, 0] += 12
-        model.model.norm.weight[0] = TWO_LAYERS.hidden**-0.5
+        model.model.norm.weight[0] = shape.hidden**-0.5
     save_base(model, tokenizer, folder)
-    del model, embeddings
-    yield folder
+    return folder
+
+
+@pytest.fixture(scope="module")
+def base_of(tmp_path_factory, qwen_tokenizer):
+    folder = tmp_path_factory.mktemp("Qwen3-4B")
+    yield cache(lambda shape: saved_base(folder / str(shape.hidden), shape, qwen_tokenizer))
     shutil.rmtree(folder)
+
+
+def shortened(name):
+    """The recipe's modes and probes, at lengths of a few tokens."""
+    modes = [
+        mode
+        | (
+            {"budget": 2 + 2 * rank, "max_tokens": 20 + 2 * rank}
+            if "budget" in mode
+            else {"max_tokens": 12 + 2 * rank}
+        )
+        for rank, mode in enumerate(read_config(name)["modes"])
+    ]
+    probes = {"probe_at": "[2, 4]", "probe_tokens": 18} if "probe_at" in read_config(name) else {}
+    return {"modes": json.dumps(modes), **probes}
 
 
 def read_weight(folder, name):
@@ -56,19 +98,58 @@ def read_weight(folder, name):
         return file.get_tensor(name).float()
 
 
-def test_the_recipes_exist():
-    assert len(RECIPES) == 4
+def test_every_recipe_trains_as_one_at_the_true_width_does():
+    def way(name):
+        sections = [read_config(name)[stage] for stage in ("sft", "grpo")]
+        return [{key: section.get(key) for key in LORA_KEYS} for section in sections]
+
+    assert len(RECIPES) == 6 and all(way(name) in map(way, AT_TRUE_WIDTH) for name in RECIPES)
 
 
-@pytest.mark.parametrize("name", RECIPES)
-def test_recipe_runs_sft_merge_grpo_and_export(name, base, tmp_path, request):
+def test_the_flagships_variant_differs_only_in_size():
+    one, eight = (load_settings(Recipe, ["--config", name]) for name in ("qwen3-4b", "qwen3-4b-8gpu"))
+    differing = {key for key, value in one if value != getattr(eight, key)}
+    sizes = {"data", "test_data", "num_processes", "routing_k", "checkpoint_problems", "sft", "grpo"}
+    assert differing == {"output_dir", *sizes}
+    assert [s.path for s in one.data + one.test_data] == [s.path for s in eight.data + eight.test_data]
+
+
+def test_the_flagship_mixes_its_sources_and_reports_each_apart(qwen_tokenizer, tmp_path, monkeypatch):
+    def published(repository, config, split):
+        """As many rows as the real set has, or 400, under its column names."""
+        size = {"math-ai": 40, "MathArena": 30}.get(repository.split("/")[0], 400)
+        question = "question" if repository.startswith(("openai", "math-ai")) else "problem"
+        columns = ("Question", "Answer") if "1983" in repository else (question, "answer")
+        rows = [(f"{repository} {split} {n}", str(n + 1)) for n in range(size)]
+        dataset = datasets.Dataset.from_list([dict(zip(columns, row, strict=True)) for row in rows])
+        return dataset if split else {"test": dataset}
+
+    monkeypatch.setattr(datasets, "load_dataset", published)
+    keys = shortened("qwen3-4b") | {"output_dir": tmp_path, "k": 1}
+    recipe = load_settings(Recipe, ["--config", "qwen3-4b", *(f"--{k}={v}" for k, v in keys.items())])
+    problems = load_problems(recipe)
+    tested = {"gsm8k": 120, "math500": 120, "amc-2023": 40, "aime-2025": 30, "hmmt-2025": 30}
+    assert Counter(p.source for p in problems if p.split == "test") == tested
+    assert Counter(p.source for p in problems if p.split != "test") == {
+        "gsm8k": 300,
+        "math": 300,
+        "aime": 200,
+    }
+
+    label_scripted_run(recipe, problems[::7], qwen_tokenizer, lambda mode: mode.max_tokens - 1)
+    rows = read_outcomes(tmp_path)
+    assert len({(row.id, row.trace) for row in rows}) == len(rows) / 2
+    assert {row.mode for row in rows if row.probes} == {"think_16k"}
+    main(["eval", f"--outcomes={tmp_path}/outcomes.jsonl", f"--output_dir={tmp_path}/e", "--policies=stop"])
+    report = json.loads((tmp_path / "e/report.json").read_text())
+    assert report["sources"].keys() == headline(report)["policies"]["stop"]["sources"].keys() == tested.keys()
+
+
+@pytest.mark.parametrize("name", [name for name in RECIPES if name != "qwen3-4b-8gpu"])
+def test_recipe_runs_sft_merge_grpo_and_export(name, base_of, tmp_path, request):
     request.addfinalizer(lambda: shutil.rmtree(tmp_path))
-    modes = [mode | {"max_tokens": 12 + 2 * rank} for rank, mode in enumerate(read_config(name)["modes"])]
-    keys = (
-        WITHOUT_A_GPU
-        | SIZES
-        | {"modes": json.dumps(modes), "model_name_or_path": base, "output_dir": tmp_path}
-    )
+    base = base_of(shape := TWO_LAYERS if name in AT_TRUE_WIDTH else NARROW)
+    keys = WITHOUT_A_GPU | SIZES | shortened(name) | {"model_name_or_path": base, "output_dir": tmp_path}
     flags = ["--config", name, *(f"--{key}={value}" for key, value in keys.items())]
     recipe, run = load_settings(Recipe, flags), RunFolder(tmp_path)
     label_scripted_run(recipe, sums(6, 1, 1), load_tokenizer(base, recipe), lambda mode: mode.max_tokens - 1)
@@ -89,7 +170,7 @@ def test_recipe_runs_sft_merge_grpo_and_export(name, base, tmp_path, request):
     config = json.loads((run.export / "config.json").read_text())
     assert (config["vocab_size"], config["hidden_size"], config["tie_word_embeddings"]) == (
         151_936,
-        2560,
+        shape.hidden,
         True,
     )
     assert config["architectures"] == ["Qwen3ForCausalLM"]
@@ -100,12 +181,13 @@ def test_recipe_runs_sft_merge_grpo_and_export(name, base, tmp_path, request):
         assert ours.keys() == its.keys()
 
     tokenizer, regulator = load_tokenizer(run.export, recipe), Regulator.load(run.export)
-    mode_ids = list(range(FIRST_FREE_ID, FIRST_FREE_ID + len(modes)))
+    mode_ids = list(range(FIRST_FREE_ID, FIRST_FREE_ID + len(recipe.modes)))
     assert [tokenizer.encode(mode.token) for mode in regulator.modes] == [[token] for token in mode_ids]
     if recipe.sft.get("use_peft"):
         changed = (read_weight(run.export, EMBEDDINGS) != read_weight(base, EMBEDDINGS)).any(1)
         assert changed.nonzero().flatten().tolist() == mode_ids
 
     sampling = json.loads((run.export / "generation_config.json").read_text())
-    assert (sampling["temperature"], sampling["top_k"], sampling["top_p"]) == (recipe.temperature, 0, 1)
+    filters = (20, 0.95) if name == "qwen3-4b" else (0, 1)
+    assert (sampling["temperature"], sampling["top_k"], sampling["top_p"]) == (recipe.temperature, *filters)
     assert sampling["eos_token_id"] == [151_645, 151_643]

@@ -96,10 +96,13 @@ def _probing(mode: Mode, settings: CollectSettings) -> Probing:
 
 
 def probings(settings: CollectSettings) -> dict[str, Probing]:
-    """By mode. Of a ladder only the top rung is probed, since the others are cut from its trace."""
+    """By mode. Of a ladder only the top rung is probed, since the others are cut from its trace.
+
+    A plan or a tool's result may pass any given place, so such modes are not probed.
+    """
     ladders = ladders_of(settings)
     by_reach = sorted(settings.modes, key=lambda mode: mode.budget or mode.max_tokens)
-    tops = {ladders[mode.name]: mode for mode in by_reach if not mode.steps}.values()
+    tops = {ladders[mode.name]: mode for mode in by_reach if not mode.needs_rollout}.values()
     found = {mode.name: probing for mode in tops if (probing := _probing(mode, settings)).rungs}
     if settings.probe_at and not found:
         raise UserError(

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, model_validator
+from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from sys3.core.errors import suggest
 from sys3.core.settings import OneOrMore, Settings
@@ -48,6 +48,8 @@ class Source(Settings):
     """The language of rows that name none."""
     system: str | None = None
     """The system prompt of rows that have none."""
+    max_problems: PositiveInt | None = None
+    """Use only a fair sample of so many of its rows, to set the mix of several sources."""
     header: Annotated[tuple[str, ...], OneOrMore] = ()
     """The column names of a CSV or TSV file that has no header line."""
 

@@ -59,6 +59,12 @@ def entries_by_source(settings: DataSettings) -> list[list[Entry]]:
     ]
 
 
+def _sampled(entries: list[Entry], source: Source) -> list[Entry]:
+    if source.max_problems is None:
+        return entries
+    return sorted(entries, key=lambda entry: text_hash(f"sample {entry.asked}"))[: source.max_problems]
+
+
 def _candidates(settings: DataSettings) -> list[_Candidate]:
     by_source = entries_by_source(settings)
     held_out = {SPLITS[1]: settings.validation_data, SPLITS[2]: settings.test_data}
@@ -66,14 +72,14 @@ def _candidates(settings: DataSettings) -> list[_Candidate]:
     candidates = []
     for index, entries in enumerate(by_source[: len(settings.data)]):
         lacking = open_splits - {entry.problem.split for entry in entries}
-        for entry in entries:
+        for entry in _sampled(entries, settings.data[index]):
             given = entry.problem.split
             candidates.append(_Candidate(entry, index, given, lacking if given else open_splits))
-    asked_for = [split for split, sources in held_out.items() for _ in sources]
-    for index, split in enumerate(asked_for, len(settings.data)):
+    asked_for = [(split, source) for split, sources in held_out.items() for source in sources]
+    for index, (split, source) in enumerate(asked_for, len(settings.data)):
         # A source that marks its own splits gives only the one asked for, as in test_data: gsm8k.
         entries = [entry for entry in by_source[index] if entry.problem.split == split] or by_source[index]
-        candidates += [_Candidate(entry, index, split, frozenset()) for entry in entries]
+        candidates += [_Candidate(entry, index, split, frozenset()) for entry in _sampled(entries, source)]
     return candidates
 
 

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from operator import itemgetter
 from statistics import fmean
 from typing import Any
 
+from sys3.data.outcomes.identity import ladders_of
 from sys3.pipeline.doctor.cards import Card
 from sys3.pipeline.doctor.footprint import generation_memory, value_bytes, vllm_share
 from sys3.pipeline.doctor.workload import Workload
@@ -36,7 +38,7 @@ class _Speeds:
     card: Card
 
     def generating(self, stage: str, replies: float, at_once: int | None = None) -> float:
-        """Seconds for one GPU to generate so many replies, spread evenly over the modes."""
+        """Seconds for one GPU to generate so many replies, spread evenly over the workload's modes."""
         recipe, work, card, shape = self.recipe, self.work, self.card, self.work.shape
         size = value_bytes(recipe)
         on_vllm = recipe.grpo.get("use_vllm") if stage == "grpo" else recipe.engine != "transformers"
@@ -88,9 +90,18 @@ def training_operations(recipe: Recipe, stage: str, work: Workload) -> float:
     return fmean(per_token * length + per_pair * length**2 / 2 for length in lengths)
 
 
+def _as_collected(recipe: Recipe, work: Workload) -> Workload:
+    """A ladder is sampled once, as its longest rung. The forced answers are too short to count."""
+    if recipe.adaptive:
+        return work
+    ladders, shortest_first = ladders_of(recipe), sorted(work.reply_tokens.items(), key=itemgetter(1))
+    return replace(work, reply_tokens={ladders[mode]: tokens for mode, tokens in shortest_first})
+
+
 def efforts(recipe: Recipe, work: Workload, card: Card) -> dict[str, Effort]:
     speeds, gpus, modes = _Speeds(recipe, work, card), recipe.num_processes, len(recipe.modes)
-    collected = sum(work.problems.values()) * modes * recipe.k
+    traces = _as_collected(recipe, work)
+    collected = sum(work.problems.values()) * len(traces.reply_tokens) * recipe.k
     # The SFT model and the GRPO model.
     scored = 2 * work.problems["test"] * (work.prices * recipe.eval_k + modes * recipe.routing_k)
     sft_steps, steps = (
@@ -105,7 +116,10 @@ def efforts(recipe: Recipe, work: Workload, card: Card) -> dict[str, Effort]:
     grpo_seconds = steps * (speeds.generating("grpo", at_once, at_once) + speeds.training("grpo", at_once))
     grpo_seconds += validations * speeds.generating("grpo", cases / gpus, at_once)
     stages = {
-        "collect": (collected * work.mean_reply, speeds.generating("collect", collected / gpus)),
+        "collect": (
+            collected * traces.mean_reply,
+            _Speeds(recipe, traces, card).generating("collect", collected / gpus),
+        ),
         "sft": (sft_rows * (work.mean_prompt + work.mean_reply), speeds.training("sft", sft_rows / gpus)),
         "grpo": ((steps * rollouts + validations * cases) * work.mean_reply, grpo_seconds),
         "eval": (scored * work.mean_reply, speeds.generating("eval", scored / gpus) + START_UP_SECONDS),

@@ -112,30 +112,50 @@ def _asked(request: Request) -> str:
 
 
 class _ScriptedSolver:
-    """The nth mode solves the problems that the earlier ones do, and as many more as the first does."""
+    """The nth mode solves the problems that the earlier ones do, and as many more as the first does.
+
+    A ladder's trace is its last rung's. Cued at a budget, it answers as the last rung within that budget would.
+    """
 
     def __init__(
         self, recipe: Recipe, problems: Sequence[Problem], tokenizer: Any, length: Callable[[Mode], int]
     ) -> None:
-        self.replies = {}
+        self.modes, self.tokenizer, self.replies = recipe.modes, tokenizer, {}
         for number, problem in enumerate(problems):
-            for rank, mode in enumerate(recipe.modes):
-                answer = problem.answer if rank >= number % len(recipe.modes) else "0"
+            answers = [
+                problem.answer if rank >= number % len(self.modes) else "0" for rank in range(len(self.modes))
+            ]
+            for mode, answer in zip(self.modes, answers, strict=True):
                 opening, closing = ("<think>", "</think>") if mode.thinking else ("", "")
                 ending = f"{closing} \\boxed{{{answer}}}"
                 room = length(mode) - 1 - len(tokenizer.encode(opening + ending))
                 text = opening + "".join(random.Random(number).choices(FILLER, k=max(0, room))) + ending
-                reply = Segment(text, len(tokenizer.encode(text)) + 1, FinishReason.STOP)
-                self.replies[_asked(Rollout.instructed(problem, mode).prompt)] = reply
+                self.replies[_asked(Rollout.instructed(problem, mode).prompt)] = (
+                    tokenizer.encode(text),
+                    answers,
+                )
+
+    def _segment(self, request: Request) -> Segment:
+        (ids, answers), so_far = self.replies[_asked(request)], request.so_far
+        if so_far.segments and (cue := so_far.segments[-1]).author == Author.FORCED:
+            within = [
+                rank for rank, m in enumerate(self.modes) if (m.budget or 0) <= so_far.tokens - cue.tokens
+            ]
+            ids = self.tokenizer.encode(answers[max(within, default=0)] + "}" * cue.text.endswith("{"))
+        else:
+            ids = ids[so_far.tokens :]
+        finish = FinishReason.STOP if len(ids) < request.max_tokens else FinishReason.LENGTH
+        text = self.tokenizer.decode(ids[: request.max_tokens])
+        return Segment(text, min(len(ids) + 1, request.max_tokens), finish)
 
     def generate(self, requests: Sequence[Request]) -> list[list[Segment] | Failure]:
-        return [[self.replies[_asked(request)]] * request.n for request in requests]
+        return [[self._segment(request)] * request.n for request in requests]
 
     def cue(self, text: str, template_kwargs: Mapping[str, Any]) -> Segment:
         return self.encode(text)
 
     def encode(self, text: str) -> Segment:
-        return Segment(text, 1, author=Author.FORCED, ids=())
+        return Segment(text, len(self.tokenizer.encode(text)), author=Author.FORCED, ids=())
 
     def close(self) -> None:
         self.replies.clear()

@@ -148,6 +148,17 @@ def _reply_tokens(recipe: Recipe, findings: list[Finding]) -> dict[str, float]:
     return assumed
 
 
+def _sources_limit(recipe: Recipe, split: str) -> int | None:
+    """Where the data cannot be read: what `max_problems` leaves a split, if any of its sources sets that."""
+    own = getattr(recipe, f"{split}_data", None)
+    if not (limits := [source.max_problems for source in own or recipe.data if source.max_problems]):
+        return None
+    held_out = {name: getattr(recipe, f"{name}_fraction") for name in ("validation", "test")}
+    shares = {name: share for name, share in held_out.items() if not getattr(recipe, f"{name}_data")}
+    share = 1 if own else shares.get(split, 1 - sum(shares.values()))
+    return round(share * fmean(limits) * len(own or recipe.data))
+
+
 def survey(recipe: Recipe) -> tuple[Workload | None, list[Finding]]:
     """What cannot be read is reported and assumed. Without the model's shape there is no workload."""
     if isinstance(recipe, RunConfig) and recipe.demo_solver_steps:
@@ -157,10 +168,8 @@ def survey(recipe: Recipe) -> tuple[Workload | None, list[Finding]]:
     problems = _problems(recipe, findings)
     counts: dict[str, int] = {}
     for split, assumed in ASSUMED_PROBLEMS.items():
-        limit = getattr(recipe, f"max_{split}_problems")
-        counts[split] = (
-            sum(p.split == split for p in problems) if problems else min(assumed, limit or assumed)
-        )
+        limits = [assumed, getattr(recipe, f"max_{split}_problems"), _sources_limit(recipe, split)]
+        counts[split] = sum(p.split == split for p in problems) if problems else min(filter(None, limits))
     mean_prompt, longest_prompt = map(float, ASSUMED_PROMPT_TOKENS)
     if problems:
         lengths = _prompt_lengths(recipe, problems, has_files, findings)
