@@ -19,6 +19,7 @@ from serving.rig import serving
 from tiny import priced_request
 
 from sys3.cli import main
+from sys3.core.modes import Mode
 from sys3.core.prompts import prompt_ids
 from sys3.core.regulator import Regulator
 from sys3.core.run_folder import RunFolder
@@ -37,7 +38,13 @@ SYS3 = [sys.executable, "-m", "sys3"]
 
 
 def assert_greedy_rollouts_equal_those_of_transformers(engine, export):
-    """Free and forced, with a cue, and with a cap that `direct` passes."""
+    """Free and forced, with a cue, with a cap that `direct` passes, with a tool, and in two steps."""
+    # `brief` writes "a,b,c", which these markers make a call.
+    markers = {"opening": "a", "closing": "c", "before_result": "", "after_result": ","}
+    chat = {"end": "", "before_user": "\n", "after_user": ":", "calls": markers}
+    calling = Mode(name="brief", max_tokens=36, tools="calculator", chat_format=chat)
+    again = Mode(name="again", max_tokens=3, instruction="So", chat_format=chat)
+    plan = Mode(name="direct", steps=[budgets.MODES[0], again])
     tight = [budgets.MODES[0].model_copy(update={"max_tokens": 2}), budgets.MODES[1]]
     orders = [
         Order([Rollout.priced(problem.messages, price, modes, forced, sampling={"temperature": 0})])
@@ -45,12 +52,24 @@ def assert_greedy_rollouts_equal_those_of_transformers(engine, export):
         for price in budgets.PRICES
         for modes, forced in [(budgets.MODES, None), (budgets.MODES, budgets.MODES[1]), (tight, None)]
     ]
+    orders += [
+        Order(
+            [
+                Rollout.priced(
+                    PROBLEMS[0].messages, budgets.PRICES[0], [mode], mode, sampling={"temperature": 0}
+                )
+            ]
+        )
+        for mode in (calling, plan)
+    ]
     ours, expected = (
         [(r.text, r.ids, r.tokens, r.ending) for ((r,),) in roll_out(each, orders)]
         for each in (engine, open_engine(EngineSettings(model_name_or_path=export), 16))
     )
     assert ours == expected
     assert {ending for *_, ending in ours} == set(Ending)
+    assert "invalid_tool_argument" in ours[-2][0]
+    assert "\nSo:" in ours[-1][0]
 
 
 def test_collection_on_vllm_gives_the_table_that_transformers_gives(tmp_path):
