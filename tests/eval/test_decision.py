@@ -164,6 +164,17 @@ def test_a_models_price_is_chosen_on_its_validation_figures(trained):
     assert choice(misled) == ("grpo", 0.01) and not misled["operating_point"]["holds"]
 
 
+def test_a_model_that_validation_passed_over_is_still_told_of(trained):
+    rows, model = trained
+    report = run(rows, [model], [logged(5, PRICE, 0.4, 550)])
+    advice = report["recommendation"]
+    assert report["operating_point"]["policy"] != "grpo" and not report["operating_point"]["holds"]
+    assert advice["passed_over"]["tokens_saved"]["mean"] == pytest.approx(0.45, abs=0.03)
+    assert advice["kind"] == "collect_more"
+    assert "200 validation problems were too few" in advice["text"] and "it uses 4" in advice["text"]
+    assert run(rows, [model], [logged(5, PRICE, 0.88, 550)])["recommendation"]["passed_over"] is None
+
+
 def test_only_a_regression_holds_the_export_back(trained):
     rows, model = trained
     report = run(rows, [model], [logged(5, PRICE, 0.88, 550)])

@@ -180,7 +180,15 @@ def evaluate_splits(
             if (name, price) == wanted:
                 chosen, answered = answers.end_to_end, answers.rows
     point, recommendation = operating_point(
-        choice, chosen, answered, sources, measure, settings, last + STOCK in replies, gpu_hours
+        choice,
+        chosen,
+        answered,
+        sources,
+        measure,
+        settings,
+        last + STOCK in replies,
+        gpu_hours,
+        None if choice.model_price is None else replies[last][choice.model_price],
     )
 
     oracle = Oracle(test, settings.seed)

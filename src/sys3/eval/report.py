@@ -199,6 +199,8 @@ class Recommendation(TypedDict):
     sources: dict[str, Comparison]
     model_price: NotRequired[float | None]
     """The trained model's best price on validation problems, even where something simpler is recommended."""
+    passed_over: NotRequired[Comparison | None]
+    """That model against the baseline on the test problems, where the validation problems chose something else."""
 
 
 class Harm(TypedDict):

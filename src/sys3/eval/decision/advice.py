@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from sys3.eval.decision.choosing import MIN_SAVING, Choice, Z
 from sys3.eval.formatting import change_text, saving_text, shares_text
 from sys3.eval.intervals import problems_needed
-from sys3.eval.report import Advice, Kind, Measure, OperatingPoint
+from sys3.eval.report import Advice, Comparison, Kind, Measure, OperatingPoint
 
 MIN_PROBLEMS_TO_GIVE_UP = 100
 """On fewer, a choice that fails says more about the choosing than about the options."""
@@ -28,12 +28,28 @@ def _fails(point: OperatingPoint, drop: float) -> bool:
     return point["accuracy_change"]["high"] < -drop or point["tokens_saved"]["high"] < MIN_SAVING
 
 
+def holds(compared: Comparison, drop: float) -> bool:
+    return compared["tokens_saved"]["low"] > 0 and compared["accuracy_change"]["low"] >= -drop
+
+
+def _was_misled(point: OperatingPoint, passed_over: Comparison | None, drop: float) -> bool:
+    """The choice is not worth shipping, but the trained model, which lost to it, would have been."""
+    return bool(passed_over and holds(passed_over, drop)) and (_fails(point, drop) or not point["holds"])
+
+
 def decide(
-    point: OperatingPoint, choice: Choice, problems: int, spread: float, drop: float
+    point: OperatingPoint,
+    choice: Choice,
+    problems: int,
+    spread: float,
+    drop: float,
+    passed_over: Comparison | None = None,
 ) -> tuple[Advice, int | None]:
     """The advice and, where it is to collect more, how many held-out problems to try."""
     if choice.option is None:
         return "change_nothing", None
+    if _was_misled(point, passed_over, drop):
+        return "collect_more", max(problems, 2 * choice.problems)
     if point["holds"]:
         return _SHIP[choice.option.kind], None
     if (_fails(point, drop) or choice.all_ruled_out) and choice.problems >= MIN_PROBLEMS_TO_GIVE_UP:
@@ -63,6 +79,7 @@ class Wording:
     modes: Sequence[str]
     measure: Measure
     drop: float
+    passed_over: Comparison | None = None
 
     def _fixed(self, name: str) -> str:
         mode, _, at = name.rpartition("@")
@@ -92,12 +109,27 @@ class Wording:
     def recommendation(
         self, kind: Advice, needed: int | None, shares: Mapping[str, float], needs_gateway: bool
     ) -> str:
+        if _was_misled(self.point, self.passed_over, self.drop):
+            return (
+                f"Collect more: {self.choice.problems:,} validation problems were too few to choose well."
+                f"{self._second_look} To ship it, confirm that on about {needed:,} new problems."
+            )
         if kind == "change_nothing":
-            return f"Change nothing: {self._why_not()}"
+            return f"Change nothing: {self._why_not()}{self._second_look}"
         if kind == "collect_more":
-            return f"Collect more: {self._what_is_open(needed)}"
+            return f"Collect more: {self._what_is_open(needed)}{self._second_look}"
         safe = f"With 95% confidence it stays within the {self._limit} that you can spare."
-        return f"{self._how(kind, shares, needs_gateway)} {safe}"
+        return f"{self._how(kind, shares, needs_gateway)} {safe}{self._second_look}"
+
+    @property
+    def _second_look(self) -> str:
+        if self.passed_over is None:
+            return ""
+        return (
+            f" The trained model was not chosen; on the held-out problems it uses "
+            f"{saving_text(self.passed_over['tokens_saved'])} and changes {self.measure} by "
+            f"{change_text(self.passed_over['accuracy_change'])}."
+        )
 
     def _why_not(self) -> str:
         if self.choice.option is None:

@@ -10,6 +10,7 @@ from sys3.eval.intervals import paired_change, share_saved
 from sys3.eval.report import Comparison, Interval, Measure, OperatingPoint, Recommendation, Usage
 from sys3.eval.scores import Play, by_mode
 from sys3.eval.settings import HarnessSettings
+from sys3.eval.trained import CheckpointPlay
 
 
 def _compared(chosen: Play, baseline: Play, rows: np.ndarray) -> Comparison:
@@ -50,8 +51,12 @@ def operating_point(
     settings: HarnessSettings,
     needs_gateway: bool,
     gpu_hours: float | None,
+    model: CheckpointPlay | None = None,
 ) -> tuple[OperatingPoint, Recommendation]:
-    """`chosen` is the choice's play, and `answered` are the test problems that it covers."""
+    """`chosen` is the choice's play, and `answered` are the test problems that it covers.
+
+    `model` is the trained model at its own best price, which the reader hears of even where it was not chosen.
+    """
     scored = np.isin(answered, choice.rows)
     rows, option = np.flatnonzero(scored), choice.option
     baseline = Play.of_mode(chosen.table, chosen.price, chosen.table.modes.index(choice.baseline))
@@ -62,13 +67,17 @@ def operating_point(
         baseline=choice.baseline,
         policy=option.policy if option else f"fixed:{choice.baseline}",
         price=option.price if option else None,
-        holds=compared["tokens_saved"]["low"] > 0
-        and compared["accuracy_change"]["low"] >= -settings.max_accuracy_drop,
+        holds=advice.holds(compared, settings.max_accuracy_drop),
         **compared,
     )
     before, after = (_usage(play, rows, settings.usd_per_million_tokens) for play in (baseline, chosen))
     spread = float((chosen.success - baseline.success)[0, rows].std())
-    kind, needed = advice.decide(point, choice, len(rows), spread, settings.max_accuracy_drop)
+    passed_over = None
+    if model and option and option.kind != "checkpoint":
+        own, among = model.end_to_end, np.flatnonzero(np.isin(model.rows, choice.rows))
+        usual = Play.of_mode(own.table, own.price, own.table.modes.index(choice.baseline))
+        passed_over = _compared(own, usual, among)
+    kind, needed = advice.decide(point, choice, len(rows), spread, settings.max_accuracy_drop, passed_over)
 
     training = break_even = None
     if gpu_hours is not None and settings.usd_per_gpu_hour is not None:
@@ -77,7 +86,8 @@ def operating_point(
             per_request = (before["tokens"] - after["tokens"]) * settings.usd_per_million_tokens / 1e6
             break_even = int(np.ceil(training / per_request))
     parts = {source: np.flatnonzero(scored & np.isin(answered, own)) for source, own in sources.items()}
-    words = advice.Wording(point, choice, chosen.table.sampled_modes, measure, settings.max_accuracy_drop)
+    modes = chosen.table.sampled_modes
+    words = advice.Wording(point, choice, modes, measure, settings.max_accuracy_drop, passed_over)
     return point, Recommendation(
         kind=kind,
         opening=words.opening(len(rows)),
@@ -90,6 +100,7 @@ def operating_point(
         training_usd=training,
         break_even_requests=break_even,
         model_price=choice.model_price,
+        passed_over=passed_over,
         sources={
             source: _compared(chosen, baseline, part)
             for source, part in parts.items()
