@@ -136,6 +136,11 @@ def test_each_call_is_stored_before_it_runs_and_its_result_before_it_is_read(sto
     assert (replay(store).fault, RAN, load_tool.cache_info().currsize) == (None, ["pens", "cups"], 0)
 
 
+def test_a_limit_that_cannot_pay_for_a_call_is_named(store):
+    answer = asyncio.run(asking(gateway_of(store, ["<mode:shop>", "<<pens="]), max_tokens=15))
+    assert (answer.finish_reason, answer.stop_reason, RAN) == ("length", "max_tokens", [])
+
+
 def change(number, key, value):
     return f"UPDATE steps SET step = json_set(step, '$.{key}', {value}) WHERE number = {number}"
 

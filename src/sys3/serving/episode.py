@@ -221,6 +221,7 @@ class Episode:
         call = self.calls[-1]
         cut_short = call.observe.finish_reason == FinishReason.LENGTH
         at_own_cap = call.observe.ending and call.observe.charged < call.act.tokens
+        at_own_cap = at_own_cap and not self.tools.ran_out_of_room
         if cut_short and not at_own_cap and call.act.tokens < self._full_cost(call.act.mode):
             allowed = self.tokens - call.observe.charged + call.act.tokens
             return StopReason.MAX_TOKENS if allowed == self.ask.max_tokens else StopReason.BUDGET

@@ -57,8 +57,17 @@ class ToolSteps:
     def is_running(self) -> bool:
         return any(not (use.refused or result) for use, result in self._calls[-1:])
 
+    @property
+    def ran_out_of_room(self) -> bool:
+        """The reservation was below the mode's cap. A reply that it cuts at a call leaves some of it unspent."""
+        fees = sum(use.fee for use, _ in self._calls)
+        return any(self._act.tokens <= self._mode(use.mode).max_tokens + fees for use, _ in self._calls[-1:])
+
+    def _mode(self, name: str) -> Mode:
+        return {mode.name: mode for mode in self._setup.regulator.modes}[name]
+
     def _step(self, mode: str, index: int) -> Mode:
-        return {each.name: each for each in self._setup.regulator.modes}[mode].each_step[index]
+        return self._mode(mode).each_step[index]
 
     def use(self, call: ToolCall, so_far: Trajectory) -> ToolUse:
         assert so_far.mode
