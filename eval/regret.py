@@ -28,6 +28,7 @@ from sys3.eval.comparison import write_per_problem
 from sys3.eval.evaluation import evaluate
 from sys3.eval.page import write_report
 from sys3.eval.regression.harms import add_regression
+from sys3.eval.saving import Saver
 from sys3.eval.terminal import print_report
 from sys3.pipeline.candidates import (
     Candidate,
@@ -161,6 +162,7 @@ def main(argv: Sequence[str]) -> None:
             gpu_hours=gpu_hours(settings, run),
             table_of="previous" if is_later_round else "base",
             shipped=model.name if model else None,
+            saver=Saver(settings.solver_of(table), output),
         )
         report["scored_as"] = keys
         report["model"], report["data"] = subject(settings, run)

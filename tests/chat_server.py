@@ -53,6 +53,12 @@ class _Handler(BaseHTTPRequestHandler):
         if response in (DROP, STALL):
             self.close_connection = True
             return
+        self._send(response)
+
+    def do_GET(self):
+        self._send(Response({"data": [{"id": name} for name in self.server.models]}))
+
+    def _send(self, response):
         payload = response.body if isinstance(response.body, bytes) else json.dumps(response.body).encode()
         self.send_response(response.status)
         headers = {"Content-Type": "application/json", "Content-Length": len(payload), **response.headers}
@@ -73,18 +79,18 @@ class _Handler(BaseHTTPRequestHandler):
 class _Server(ThreadingHTTPServer):
     request_queue_size = 128
 
-    def __init__(self, respond):
+    def __init__(self, respond, models):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.respond = respond
+        self.respond, self.models = respond, models
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.calls, self.authorizations = [], set()
         self.lock, self.closing = threading.Lock(), threading.Event()
 
 
 @contextmanager
-def chat_server(respond=add_up):
+def chat_server(respond=add_up, models=()):
     """`respond(body)` gives a Response, DROP or STALL."""
-    with _Server(respond) as server:
+    with _Server(respond, models) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
             yield server

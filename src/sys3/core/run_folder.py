@@ -104,10 +104,10 @@ class RunFolder:
         return list(read_jsonl(self.metrics)) if self.metrics.exists() else []
 
 
-def _without_credentials(value: Any) -> Any:
+def without_credentials(value: Any) -> Any:
     if isinstance(value, dict):
         return {
-            k: _without_credentials(v) for k, v in value.items() if not k.endswith(("hf_token", "api_key"))
+            k: without_credentials(v) for k, v in value.items() if not k.endswith(("hf_token", "api_key"))
         }
     if isinstance(value, str) and value.startswith(("http://", "https://")):
         url = urlsplit(value)
@@ -123,7 +123,7 @@ def record_run(settings: FolderSettings) -> None:
     for library in LIBRARIES:
         with suppress(PackageNotFoundError):
             versions[library] = version(library)
-    config = _without_credentials(settings.model_dump(mode="json")) | {"format": CONFIG_FORMAT}
+    config = without_credentials(settings.model_dump(mode="json")) | {"format": CONFIG_FORMAT}
     # Collection shards start together.
     with FileLock(folder.path / ".record.lock"):
         if (folder.path / "run.json").exists():

@@ -205,6 +205,8 @@ class Request:
     """Text or token ids that the model reads in place of the chat, with no template."""
     stop: Sequence[str] = ()
     """The engine pauses with the token that completes one of these, which the text keeps. It may pause sooner."""
+    aside: bool = False
+    """The rollout may drop the sample and the cue before it, so no listener hears them yet."""
 
     def limit_for(self, text: str) -> int:
         return next(

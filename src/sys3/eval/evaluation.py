@@ -36,6 +36,7 @@ from sys3.eval.report import (
     SourceSummary,
     TableOf,
 )
+from sys3.eval.saving import Saver
 from sys3.eval.scores import Play
 from sys3.eval.settings import HarnessSettings
 from sys3.eval.sources import measure_of, rows_by_source
@@ -96,6 +97,7 @@ def evaluate(
     gpu_hours: float | None = None,
     table_of: TableOf = "base",
     shipped: str | None = None,
+    saver: Saver | None = None,
 ) -> Report:
     """Score the fixed modes, the named policies, further `policies` and `checkpoints` on held-out problems.
 
@@ -103,15 +105,28 @@ def evaluate(
     about the last. `progress` holds validation figures from training, on which its price is chosen. `problems`
     lend the columns of their source rows to policies, where the table does not repeat them. `gpu_hours` is
     what training took. `table_of` is what the report calls the table's model. `shipped` names the checkpoint
-    that the recommendation may pick, if not the last.
+    that the recommendation may pick, if not the last. A `saver` keeps what is fitted, for `sys3 serve --router`.
     """
     plans = {mode.name: [step.name for step in mode.steps] for mode in getattr(settings, "modes", ())}
-    entrants = [*build_policies(settings.policies, settings.seed, plans), *policies]
+    entrants = [
+        *build_policies(settings.policies, settings.seed, plans, saver.states if saver else None),
+        *policies,
+    ]
     splits = split_outcomes(outcomes, problems)
     grid, headline = price_grid(outcomes, settings)
     prices = sorted({*grid, headline, *(price for checkpoint in checkpoints for price in checkpoint.free)})
     return evaluate_splits(
-        splits, settings, prices, headline, entrants, checkpoints, progress, gpu_hours, table_of, shipped
+        splits,
+        settings,
+        prices,
+        headline,
+        entrants,
+        checkpoints,
+        progress,
+        gpu_hours,
+        table_of,
+        shipped,
+        saver,
     )
 
 
@@ -126,6 +141,7 @@ def evaluate_splits(
     gpu_hours: float | None = None,
     table_of: TableOf = "base",
     shipped: str | None = None,
+    saver: Saver | None = None,
 ) -> Report:
     notes = list(splits.notes)
     test = with_budgets(splits.test, notes)
@@ -160,7 +176,7 @@ def evaluate_splits(
             result.scored[name] = scores.score(Play.of_mode(test, price, mode), "fixed", orders, sources)
         if name == wanted[0]:
             chosen = Play.of_mode(test, headline, mode)
-    for entrant in entrants:
+    for entrant in saver.keep(entrants, splits, test, prices) if saver else entrants:
         further = (
             [wanted[1]]
             if entrant.name == wanted[0] and wanted[1] is not None and wanted[1] not in results
@@ -190,6 +206,9 @@ def evaluate_splits(
         gpu_hours,
         None if choice.model_price is None else replies[last][choice.model_price],
     )
+
+    if saver:
+        saver.save(point, recommendation, headline)
 
     oracle = Oracle(test, settings.seed)
     top, modes = results[headline], scores.mode_summaries(test)

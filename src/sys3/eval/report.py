@@ -197,6 +197,8 @@ class Recommendation(TypedDict):
     training_usd: float | None
     break_even_requests: int | None
     sources: dict[str, Comparison]
+    command: NotRequired[str]
+    """Serves what is recommended, where that needs no training."""
     model_price: NotRequired[float | None]
     """The trained model's best price on validation problems, even where something simpler is recommended."""
     passed_over: NotRequired[Comparison | None]

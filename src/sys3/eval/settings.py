@@ -43,9 +43,9 @@ PolicyNames = Annotated[list[Annotated[str, AfterValidator(_policy_name)]], OneO
 class HarnessSettings(PriceSettings):
     policies: PolicyNames = Field(DEFAULT_POLICIES)
     """Scored beside the fixed modes: thompson[:FEATURIZER], thompson_warm[:FEATURIZER], router,
-    router:encoder, router:HUB_NAME, plan_decoder, stop, vote, fixed:MODE@AT, or your own as module:Class
-    or file.py:Class. A featurizer is none, counts (the default), steps or column:NAME. The default is
-    thompson, thompson_warm and router, with stop and vote where the table allows."""
+    router:hidden, router:encoder, router:HUB_NAME, plan_decoder, stop, vote, fixed:MODE@AT, or your own as
+    module:Class or file.py:Class. A featurizer is none, counts (the default), steps or column:NAME. The
+    default is thompson, thompson_warm and router, with stop and vote where the table allows."""
     stream_orders: int = Field(20, ge=1, le=1000)
     """Orders in which the scored problems are replayed, for the bandits and the regret curves."""
     folds: int = Field(5, ge=2, le=100)

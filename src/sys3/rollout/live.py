@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from sys3.core.tools import run_call
-from sys3.core.types import Cause, Failure, ToolCall, Trajectory
+from sys3.core.types import Cause, Failure, Request, ToolCall, Trajectory
 from sys3.engines.base import Listener, LiveEngine
 from sys3.rollout.batch import continuation_seed
 from sys3.rollout.calls import observation, timeout_of
@@ -32,10 +32,12 @@ async def roll_out_live(
     so_far, heard = rollout.opening, 0
     while True:
         so_far, request = rollout.step(so_far, cues)
+        is_aside = isinstance(request, Request) and request.aside
+        unheard = "" if is_aside else "".join(segment.shown for segment in so_far.segments[heard:])
+        is_wanted = not listener or listener(unheard)
         if request is None:
             return so_far, None
-        forced = "".join(segment.shown for segment in so_far.segments[heard:])
-        if listener and not listener(forced) and so_far.after_prompt:
+        if not is_wanted and so_far.after_prompt:
             return so_far, Failure("nobody is listening", Cause.ABANDONED)
         if isinstance(request, ToolCall):
             heard, step = len(so_far.segments), rollout.step_at(so_far)
@@ -48,8 +50,10 @@ async def roll_out_live(
                 return so_far, encoded
             so_far = rollout.observed(so_far, call, encoded, cues)
             continue
-        result = await engine.generate(replace(request, seed=continuation_seed(seed, so_far)), listener)
+        result = await engine.generate(
+            replace(request, seed=continuation_seed(seed, so_far)), None if is_aside else listener
+        )
         if isinstance(result, Failure):
             return so_far, result
         so_far = rollout.extended(so_far, request, result)
-        heard = len(so_far.segments)
+        heard = heard if is_aside else len(so_far.segments)

@@ -4,6 +4,9 @@ from collections.abc import Sequence
 
 from sys3.core.progress import warn
 from sys3.core.types import NO_MODE, Failure, Outcome, Problem, Trajectory
+from sys3.tasks.grading.comparison import cleaned
+from sys3.tasks.grading.graders import extract_answer
+from sys3.tasks.grading.numbers import read_quantity
 from sys3.tasks.scorer import Scorer
 
 
@@ -21,6 +24,20 @@ def outcome_of(problem: Problem, trajectory: Trajectory, correct: float, trace: 
         ending=trajectory.ending and trajectory.ending.value,
         trace=trace,
     )
+
+
+def answer_in(reply: Trajectory, problem: Problem) -> str | None:
+    """Read with no gold answer to go by. Votes compare texts, so $1,000.00 is spelt 1000."""
+    if problem.task not in ("answer", "choice", "agreement"):
+        return None
+    task = "choice" if problem.task == "choice" else "answer"
+    found = extract_answer(
+        reply.completion, problem.lang, reply.finish_reason, question=problem.question, task=task
+    )
+    quantity = read_quantity(found := cleaned(found or ""), problem.lang)
+    if quantity and len(quantity.values) == 1 and min(quantity.values).denominator == 1:
+        return str(min(quantity.values))
+    return found or None
 
 
 def mostly_unscored(outcomes: Sequence[Outcome | None]) -> bool:

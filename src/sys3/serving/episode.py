@@ -9,6 +9,8 @@ from typing import Any
 from sys3.core.modes import Sampling
 from sys3.core.storage import fingerprint
 from sys3.core.types import Ending, FinishReason
+from sys3.core.utility import utility
+from sys3.rollout.stopping import StopRule
 from sys3.serving.ledger import Account, IllegalStep, price_for
 from sys3.serving.lookahead import Appraisal, Lookahead
 from sys3.serving.steps import Act, Ask, Observe, Reflect, Setup, Step, StopReason, Think, ToolResult, ToolUse
@@ -34,6 +36,18 @@ class Rules:
         self.id = fingerprint(setup.model_dump(mode="json"))
         self.modes = {mode.name: mode for mode in setup.regulator.modes}
         self.sampling = setup.regulator.model_dump(include=set(Sampling.model_fields))
+        self.mode_tokens = 0 if setup.route else 1
+
+    def routed(self, think: Think) -> tuple[str | None, StopRule | None]:
+        """The mode that an untrained model is to run, and the rule that it runs under."""
+        route, ask = self.setup.route, think.ask
+        if route is None or (ask.mode is None and ask.predictions is None):
+            return None, None
+        if route.rules:
+            rule = route.rules[self.setup.regulator.prices.index(think.trained_price)]
+            return (rule.mode, rule) if ask.mode in (None, rule.mode) else (ask.mode, None)
+        worth = {mode: utility(*expected, think.price) for mode, expected in (ask.predictions or {}).items()}
+        return ask.mode or max(worth, key=worth.__getitem__), None
 
     @cached_property
     def lookahead(self) -> Lookahead:
@@ -87,6 +101,7 @@ class Episode:
         self.ask = think.ask
         self.price = think.price
         self._trained_price = think.trained_price
+        self.routed_mode, self.stop_rule = rules.routed(think)
         self.calls: list[Call] = []
         self.last: Step = think
         self._refused: dict[str | None, StopReason] = {}
@@ -119,14 +134,15 @@ class Episode:
         self.last = step
 
     def _full_cost(self, mode: str | None) -> int:
-        cap = 1 + max(each.max_cost for name, each in self.rules.modes.items() if mode in (None, name))
-        return cap + self.ask.answer_tokens
+        cap = max(each.max_cost for name, each in self.rules.modes.items() if mode in (None, name))
+        probes = self.stop_rule.most_probe_tokens if self.stop_rule else 0
+        return self.rules.mode_tokens + cap + probes + self.ask.answer_tokens
 
     def _least_cost(self, name: str | None) -> int:
         """A first call takes what is left, since most replies are far below the cap. A later one must end in an
         answer, which a mode with a budget does after its mode token and one token of reasoning."""
         if not self.calls:
-            return 1 + (name is not None)
+            return 1 + (name is not None) * self.rules.mode_tokens
         budget = self.rules.modes[name].budget if name else None
         return self._full_cost(name) - (budget or 1) + 1
 
@@ -143,7 +159,7 @@ class Episode:
 
     def act(self, account: Account) -> Act | None:
         """The next call. None means wait: only other calls' reservations stand in the way."""
-        mode = self.last.next_mode if isinstance(self.last, Reflect) else self.ask.mode
+        mode = self.last.next_mode if isinstance(self.last, Reflect) else self.routed_mode or self.ask.mode
         tokens = self._full_cost(mode)
         limits = {
             StopReason.BUDGET: account.budget,

@@ -35,6 +35,7 @@ from sys3.serving.ledger import Refusals
 from sys3.serving.protocol import Answer, ApiError, Chat, engine_error
 from sys3.serving.replay import close_abandoned
 from sys3.serving.replies import Caller, Layout, Relay, details, earlier_turns
+from sys3.serving.routing import Routing
 from sys3.serving.steps import Act, Observe, Reflect, StopReason, ToolResult, ToolUse
 from sys3.serving.store import Store
 from sys3.serving.tool_calls import CALL_START
@@ -61,8 +62,17 @@ def _exhausted(name: str) -> ApiError:
 
 
 class Gateway:
-    def __init__(self, rules: Rules, store: Store, engine: LiveEngine, cues: Cues, store_text: bool) -> None:
+    def __init__(
+        self,
+        rules: Rules,
+        store: Store,
+        engine: LiveEngine,
+        cues: Cues,
+        store_text: bool,
+        routing: Routing | None = None,
+    ) -> None:
         self.rules = rules
+        self._routing = routing
         self.engine = engine
         self._cues = dict(cues)
         self._learning_cues = asyncio.Lock()
@@ -95,6 +105,8 @@ class Gateway:
             self._has_abandoned = False
 
     async def _answer(self, name: str, id: str, chat: Chat, client: Caller) -> Answer | ApiError:
+        if self._routing:
+            chat = await self._routing.with_predictions(chat)
         prompt = self._stored_prompt(chat) if self._store_text else None
         with self._store.transaction():
             account = self._store.account(name)
@@ -103,7 +115,7 @@ class Gateway:
             if self._refusals.is_repeat(account, episode.act(account)):
                 return _exhausted(name)
             self._store.append(name, id, think)
-        relay = Relay(Layout(self.rules.setup.regulator, chat), client)
+        relay = Relay(Layout(self.rules.setup.regulator, chat, episode.routed_mode), client)
         results: list[tuple[Trajectory, Failure | None]] = []
         while True:
             act = await self._act(name, id, episode, client)
@@ -156,17 +168,13 @@ class Gateway:
             kind, more = Constrained, {"constraint": chat.constraint}
             if chat.tools:
                 more |= {"lead_in": f"{CALL_START}\n"} if chat.tools.forced else {"unless": CALL_START}
-        rollout = kind.priced(
-            chat.messages,
-            episode.price,
-            regulator.modes,
-            self.rules.modes.get(act.mode or ""),
-            lang=chat.ask.lang,
-            task=regulator.task,
-            sampling=sampling,
-            max_tokens=act.tokens,
-            **more,
-        )
+        mode = self.rules.modes.get(act.mode or "")
+        more |= {"sampling": sampling, "max_tokens": act.tokens}
+        if self._routing and mode:
+            rollout = self._routing.rollout(kind, chat, mode, episode.stop_rule, **more)
+        else:
+            more |= {"lang": chat.ask.lang, "task": regulator.task}
+            rollout = kind.priced(chat.messages, episode.price, regulator.modes, mode, **more)
         if chat.template_kwargs:
             rollout = replace(rollout, template_kwargs={**chat.template_kwargs, **rollout.template_kwargs})
         if chat.prefix:
@@ -277,7 +285,11 @@ class Gateway:
                 parts=layout.whole(reply),
                 finish_reason=str(call.observe.finish_reason),
                 # A forced mode token was sent in the prompt, but counts as part of the reply.
-                prompt_tokens=max(0, results[0][0].after_prompt[0].prompt_tokens - bool(episode.ask.mode)),
+                prompt_tokens=max(
+                    0,
+                    results[0][0].after_prompt[0].prompt_tokens
+                    - bool(episode.ask.mode) * self.rules.mode_tokens,
+                ),
                 mode=episode.split(call)[0],
                 price=episode.price,
                 tokens=episode.tokens,

@@ -6,14 +6,16 @@ import secrets
 import signal
 import socket
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import uvicorn
 
 from sys3.core.errors import UserError
+from sys3.core.modes import Mode
 from sys3.core.progress import note, warn
 from sys3.core.regulator import Regulator
 from sys3.core.settings import validate
@@ -22,10 +24,11 @@ from sys3.core.weights import model_identity
 from sys3.engines.base import LiveEngine
 from sys3.engines.client import CallFailed, Client, run_and_close, served_models
 from sys3.engines.settings import EngineSettings
+from sys3.eval.solver import DIALECT
 from sys3.rollout.machine import Cues, Rollout, check_room
 from sys3.serving.app import create_app
 from sys3.serving.child import vllm_child
-from sys3.serving.discovery import find_export
+from sys3.serving.discovery import find_export, find_untrained
 from sys3.serving.episode import Rules
 from sys3.serving.estimates import ESTIMATES_FILE, Estimates
 from sys3.serving.gateway import Gateway
@@ -33,6 +36,7 @@ from sys3.serving.keys import KEYS_VARIABLE, UPSTREAM_KEY_VARIABLE, Keys, secret
 from sys3.serving.protocol import engine_error
 from sys3.serving.pruning import bring_up_to_date, retention
 from sys3.serving.replay import close_abandoned
+from sys3.serving.routing import Routing
 from sys3.serving.settings import ServeSettings
 from sys3.serving.steps import Setup
 from sys3.serving.store import open_store
@@ -74,9 +78,9 @@ def _local_engine(settings: ServeSettings, export: Path, rules: Rules) -> LiveEn
     return LocalEngine(TransformersEngine.load(engine))
 
 
-def _upstream(url: str, model: str, key: str, settings: ServeSettings, rules: Rules) -> Client:
+def _upstream(url: str, model: str, key: str, settings: ServeSettings, rules: Rules, **api: Any) -> Client:
     engine = EngineSettings(
-        model_name_or_path=model, request_timeout=settings.upstream_timeout, **rules.sampling
+        model_name_or_path=model, request_timeout=settings.upstream_timeout, **rules.sampling, **api
     )
     return Client(url, key, engine, strict=False)
 
@@ -94,15 +98,15 @@ def _own_engine(settings: ServeSettings, export: Path, rules: Rules, key: str) -
         yield _upstream(url, next(iter(served_models(url, key, UPSTREAM_KEY_VARIABLE))), key, settings, rules)
 
 
-async def _cues(engine: LiveEngine, regulator: Regulator) -> Cues:
+async def _cues(engine: LiveEngine, modes: Sequence[Mode], task: str) -> Cues:
     try:
-        texts = {t for m in regulator.modes if m.budget for t in m.cue_by_language(regulator.task).values()}
+        texts = {t for m in modes if m.budget for t in m.cue_by_language(task).values()}
         for lang in ("en", "vi"):
-            texts |= Rollout.priced([], 0, regulator.modes, lang=lang, task=regulator.task).cue_texts
+            texts |= Rollout.priced([], 0, modes, lang=lang, task=task).cue_texts
         cues = {text: await engine.cue(text, {}) for text in texts}
     except CallFailed as error:
         raise UserError(str(engine_error(error.failure))) from None
-    check_room(regulator.modes, cues)
+    check_room(modes, cues)
     return cues
 
 
@@ -124,17 +128,35 @@ def _rules(settings: ServeSettings, export: Path) -> Rules:
     return Rules(setup)
 
 
+def _routed_rules(settings: ServeSettings, routing: Routing) -> Rules:
+    if settings.target_tokens and len(routing.regulator.prices) == 1:
+        raise UserError(f"--target_tokens steers the price, but {settings.router} was scored at only one.")
+    setup = Setup(
+        model_version=routing.version,
+        regulator=routing.regulator,
+        estimates=None,
+        rho=settings.rho,
+        target_tokens=settings.target_tokens,
+        route=routing.route,
+    )
+    return Rules(setup)
+
+
 def serve(settings: ServeSettings) -> None:
     keys, upstream_key = Keys(secret(KEYS_VARIABLE)), secret(UPSTREAM_KEY_VARIABLE)
-    if settings.upstream:
+    routing = Routing(settings.router, settings) if settings.router else None
+    if routing:
+        model_name, export = find_untrained(settings, upstream_key, routing.solver.model_name_or_path)
+    elif settings.upstream:
         model_name, export = find_export(
             settings.upstream, upstream_key, settings.model, settings.served_model_name
         )
     else:
         assert settings.model is not None
         model_name, export = str(settings.model), settings.model
-    rules = _rules(settings, export)
+    rules = _routed_rules(settings, routing) if routing else _rules(settings, export)
     rules = Rules(with_tool_schemas(rules.setup, settings.trust_remote_code))
+    regulator = rules.setup.regulator
 
     with ExitStack() as stack:
         # uvicorn raises SIGTERM again once it has stopped; by default that would skip this clean-up.
@@ -153,14 +175,21 @@ def serve(settings: ServeSettings) -> None:
             if not store.account(name).budget:
                 warn(f"the key '{name}' has no budget. Run: sys3 budget grant {name} TOKENS")
 
+        if routing:
+            routing.warm_up()
         if settings.upstream:
-            engine: LiveEngine = _upstream(settings.upstream, model_name, upstream_key, settings, rules)
+            api = routing.solver.model_dump(include=DIALECT) if routing else {}
+            engine: LiveEngine = _upstream(
+                settings.upstream, model_name, upstream_key, settings, rules, **api
+            )
         else:
             engine = stack.enter_context(_own_engine(settings, export, rules, upstream_key))
-        cues = run_and_close(engine, _cues(engine, rules.setup.regulator))
+        cues = run_and_close(
+            engine, _cues(engine, routing.drawn_modes if routing else regulator.modes, regulator.task)
+        )
         model_name = settings.served_model_name or model_name
         front = Front(rules, model_name, settings, engine.honours, template_shows_tools(export))
-        app = create_app(Gateway(rules, store, engine, cues, settings.store_text), keys, front)
+        app = create_app(Gateway(rules, store, engine, cues, settings.store_text, routing), keys, front)
         # The trace is the record of requests. An access log would also keep any key put in a URL.
         config = uvicorn.Config(
             app, log_level="warning", access_log=False, timeout_graceful_shutdown=SHUTDOWN_GRACE_SECONDS

@@ -42,8 +42,8 @@ def _last_turn(reply: Trajectory) -> Trajectory:
 
 
 class Layout:
-    def __init__(self, regulator: Regulator, chat: Chat) -> None:
-        self._regulator, self.chat = regulator, chat
+    def __init__(self, regulator: Regulator, chat: Chat, routed_mode: str | None = None) -> None:
+        self._regulator, self.chat, self._routed_mode = regulator, chat, routed_mode
         self._top = chat.sampling.get("top_logprobs", 0)
 
     def _after_mode(self, text: str, forced: str | None) -> tuple[Mode | None, str]:
@@ -142,10 +142,11 @@ class Layout:
         share = (written.text.index(END_OF_THINKING) + len(END_OF_THINKING)) / len(written.text)
         return before + round(written.tokens * share)
 
-    @staticmethod
-    def forced(reply: Trajectory) -> str | None:
-        """The mode whose token went in the prompt."""
-        return reply.mode if reply.segments and reply.segments[0].author == Author.FORCED else None
+    def forced(self, reply: Trajectory) -> str | None:
+        """The mode whose token or instruction went in the prompt."""
+        return (
+            reply.mode if reply.segments and reply.segments[0].author == Author.FORCED else self._routed_mode
+        )
 
 
 def details(chat: Chat, reply: Trajectory) -> dict[str, Any]:

@@ -12,13 +12,18 @@ from sys3.serving.store import DEFAULT_STATE_DIR
 
 
 class ServeSettings(Settings):
-    """Serve an export behind the OpenAI API, with a token budget per key and a trace of every request.
+    """Serve an export, or a router, behind the OpenAI API, with a token budget per key and a trace.
 
     Keys come from SYS3_API_KEYS (name:key,name:key), and the upstream's from SYS3_UPSTREAM_API_KEY.
     """
 
     model: Path | None = None
-    """An export folder. With --upstream, only its manifest and estimates are used."""
+    """An export folder. With --upstream, only its manifest and estimates are used. With --router, the
+    untrained model's folder."""
+    router: Path | None = None
+    """A folder where sys3 eval saved what it fitted, to put in front of the untrained model."""
+    policy: str | None = None
+    """With --router: router, router:hidden, stop, fixed:MODE or fixed:MODE@AT. Defaults to the report's choice."""
     upstream: str | None = None
     """The URL of a running vLLM server to front, instead of starting the model here."""
     served_model_name: str | None = None
@@ -84,6 +89,12 @@ class ServeSettings(Settings):
 
     @model_validator(mode="after")
     def _has_a_model(self) -> Self:
+        if self.policy and not self.router:
+            raise ValueError("--policy needs --router.")
+        if self.router and self.think_or_answer:
+            raise ValueError("--think_or_answer needs an export's estimates, so it cannot go with --router.")
+        if self.router and not self.upstream and not (self.model and self.model.is_dir()):
+            raise ValueError("--router needs the untrained model: give --upstream URL or --model FOLDER.")
         if self.model is None and self.upstream is None:
             raise ValueError("give --model EXPORT_FOLDER, --upstream URL, or both.")
         for key in self.model_fields_set & {"engine", "dtype", "vllm_kwargs"} if self.upstream else ():

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat
 
 from sys3.core.regulator import Regulator
 from sys3.core.types import CallStatus, Ending, FinishReason
+from sys3.rollout.stopping import StopRule
 from sys3.serving.estimates import Estimates
 
 
@@ -29,6 +30,14 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, protected_namespaces=())
 
 
+class Route(Record):
+    """The policy in front of an untrained model."""
+
+    policy: str
+    rules: tuple[StopRule, ...]
+    """One for each of the regulator's prices. A router has none."""
+
+
 class Setup(Record):
     """All that a gateway's decisions depend on, besides the steps themselves."""
 
@@ -38,6 +47,7 @@ class Setup(Record):
     rho: float
     target_tokens: float | None
     tool_schemas: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    route: Route | None = None
 
 
 class Ask(Record):
@@ -51,6 +61,8 @@ class Ask(Record):
     """Decides whether 1.250 and 1250 are one answer."""
     answer_tokens: int = 0
     """Room past the mode's cap, for an answer that must fit a schema."""
+    predictions: dict[str, tuple[float, float]] | None = None
+    """Each mode's success and tokens, as a router expects them. Empty under a rule; None if it is not routed."""
 
 
 class Grant(Record):

@@ -78,8 +78,12 @@ class Probing:
         return found
 
 
+def probe_room(mode: Mode, probe_tokens: int | None) -> int:
+    return probe_tokens or (mode.max_tokens - mode.budget if mode.budget else DEFAULT_ROOM)
+
+
 def _probing(mode: Mode, settings: CollectSettings) -> Probing:
-    room = settings.probe_tokens or (mode.max_tokens - mode.budget if mode.budget else DEFAULT_ROOM)
+    room = probe_room(mode, settings.probe_tokens)
     last = min(mode.max_tokens - room, (mode.budget or mode.max_tokens) - 1)
     try:
         rungs = [

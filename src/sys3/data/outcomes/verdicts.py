@@ -12,11 +12,8 @@ from sys3.core.types import Failure, Problem, Trajectory
 from sys3.data.outcomes.journal import Cell
 from sys3.data.outcomes.settings import CollectSettings
 from sys3.data.outcomes.writing import probe_key, stored_verdicts, table_row, verdict_key
-from sys3.rollout.scoring import outcome_of
+from sys3.rollout.scoring import answer_in, outcome_of
 from sys3.tasks.agreement import majority, vote_of
-from sys3.tasks.grading.comparison import cleaned
-from sys3.tasks.grading.graders import extract_answer
-from sys3.tasks.grading.numbers import read_quantity
 from sys3.tasks.scorer import load_scorer
 
 SCORED_AT_ONCE = 1024
@@ -31,20 +28,6 @@ def _careful_mode(settings: CollectSettings) -> int:
     if named not in names:
         raise UserError(f"agreement_mode: there is no mode '{named}'.{suggest(named, names)}")
     return names.index(named)
-
-
-def _answer_in(reply: Trajectory, problem: Problem) -> str | None:
-    """Read with no gold answer to go by. Votes compare texts, so $1,000.00 is spelt 1000."""
-    if problem.task not in ("answer", "choice", "agreement"):
-        return None
-    task = "choice" if problem.task == "choice" else "answer"
-    found = extract_answer(
-        reply.completion, problem.lang, reply.finish_reason, question=problem.question, task=task
-    )
-    quantity = read_quantity(found := cleaned(found or ""), problem.lang)
-    if quantity and len(quantity.values) == 1 and min(quantity.values).denominator == 1:
-        return str(min(quantity.values))
-    return found or None
 
 
 class Verdicts:
@@ -90,7 +73,7 @@ class Verdicts:
         return self._references.get((cell.problem.id, cell.traces[number]), cell.problem)
 
     def _answer(self, cell: Cell, reply: Trajectory) -> str | None:
-        return None if self._scorer.is_users(cell.problem) else _answer_in(reply, cell.problem)
+        return None if self._scorer.is_users(cell.problem) else answer_in(reply, cell.problem)
 
     def score(self, cells: Iterable[tuple[Cell, int]]) -> None:
         """Give each cell's first so many replies, and their probes, their scores."""

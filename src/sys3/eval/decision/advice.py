@@ -21,7 +21,12 @@ _SHIP: dict[Kind, Advice] = {
     "rule": "ship_rule",
     "checkpoint": "ship_export",
 }
-_SUBJECTS = {"router": "a router", "stop": "a stop rule", "vote": "a vote among samples"}
+_SUBJECTS = {
+    "router": "a router",
+    "router:hidden": "a router on the model's hidden state",
+    "stop": "a stop rule",
+    "vote": "a vote among samples",
+}
 
 
 def _fails(point: OperatingPoint, drop: float) -> bool:
@@ -161,7 +166,4 @@ class Wording:
             ask = f"send the price {price:g} with each request"
             return f"Ship the trained model: serve it ({name}) with {server} and {ask}."
         used = shares_text({mode: share for mode, share in shares.items() if share})
-        return (
-            f"Ship {self._subject}: put it in front of the untrained model, at price {price:g} (it uses {used}). "
-            "sys3 scores it, but does not serve it."
-        )
+        return f"Ship {self._subject}: put it in front of the untrained model, at price {price:g} (it uses {used})."

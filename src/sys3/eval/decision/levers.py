@@ -11,6 +11,7 @@ from sys3.eval.trained import CheckpointPlay
 
 _UNTRAINED = {
     "router": "A router picks each problem's mode",
+    "router:hidden": "A router reads the model's hidden state",
     "stop": "A rule stops the reasoning early",
     "vote": "Samples vote",
 }

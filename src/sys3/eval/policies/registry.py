@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from sys3.core.errors import UserError, suggest
 from sys3.core.user_code import load_named
 from sys3.eval.policies.base import Policy
+from sys3.eval.policies.hidden_states import HiddenStates
 from sys3.eval.policies.table import Table
 from sys3.eval.policies.thompson import Thompson
 from sys3.eval.settings import BUILT_IN_POLICIES, DEFAULT_POLICIES
@@ -32,7 +33,9 @@ def _imported(path: str) -> Policy:
     return policy
 
 
-def _build(name: str, seed: int, steps: Mapping[str, Sequence[str]] | None) -> Policy | Rule:
+def _build(
+    name: str, seed: int, steps: Mapping[str, Sequence[str]] | None, states: HiddenStates | None
+) -> Policy | Rule:
     if name in ("stop", "vote"):
         return Stop() if name == "stop" else Vote(seed)
     kind, _, option = name.partition(":")
@@ -41,6 +44,13 @@ def _build(name: str, seed: int, steps: Mapping[str, Sequence[str]] | None) -> P
     if kind == "router":
         from sys3.eval.policies.router import Router
 
+        if option == "hidden":
+            if states is None:
+                raise UserError(
+                    f"the policy '{name}' reads the model that made the table. "
+                    "Give sys3 eval that model's folder or Hub name as --model_name_or_path."
+                )
+            return Router(name, seed=seed, states=states)
         return Router(name, DEFAULT_ENCODER if option == "encoder" else option or None, seed)
     if name == "plan_decoder":
         from sys3.eval.policies.plan_decoder import PlanDecoder
@@ -50,10 +60,13 @@ def _build(name: str, seed: int, steps: Mapping[str, Sequence[str]] | None) -> P
 
 
 def build_policies(
-    names: Sequence[str], seed: int = 0, steps: Mapping[str, Sequence[str]] | None = None
+    names: Sequence[str],
+    seed: int = 0,
+    steps: Mapping[str, Sequence[str]] | None = None,
+    states: HiddenStates | None = None,
 ) -> list[Policy | Rule]:
     """Refuses a name that cannot be built, so call it before any long work. `steps` are the plans'."""
-    return [_build(name, seed, steps) for name in names if not name.startswith("fixed:")]
+    return [_build(name, seed, steps, states) for name in names if not name.startswith("fixed:")]
 
 
 def suited_to(

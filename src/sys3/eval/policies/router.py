@@ -15,8 +15,10 @@ from sklearn.tree import DecisionTreeRegressor
 from sys3.core.utility import utility
 from sys3.eval.policies.base import Policy
 from sys3.eval.policies.fitting import filled, tuning_rows
+from sys3.eval.policies.hidden_states import HiddenStates
+from sys3.eval.policies.router_fit import Forest, RouterFit
 from sys3.eval.policies.table import Table, Task
-from sys3.eval.policies.text_features import TextReader, encoder_embedder
+from sys3.eval.policies.text_features import TextReader, load_encoder
 
 PENALTIES = (0.3, 3.0, 30.0)
 RIDGE_FOLDS = 4
@@ -65,42 +67,98 @@ def _best_leaf_count(tree: DecisionTreeRegressor, inputs: np.ndarray, targets: n
     return 1 + int(np.argmin(errors))
 
 
-class Router(Policy):
+def _targets(table: Table, token_scale: float) -> np.ndarray:
+    success, tokens = filled(table)
+    return np.hstack([success, tokens / token_scale])
+
+
+class FittedRouter(Policy):
     any_price, needs_samples = True, False
 
-    def __init__(self, name: str = "router", encoder: str | None = None, seed: int = 0) -> None:
-        self.name = name
-        self.encoder = encoder
-        self.seed = seed
+    def __init__(self, name: str, fitted: RouterFit, states: HiddenStates | None = None) -> None:
+        self.name, self.fitted, self.states = name, fitted, states
         self.reader = TextReader()
-        if encoder:
-            # Loaded now, so that a wrong name is refused before any work.
-            encoder_embedder(encoder)
+        self.last: tuple[Sequence[Task], np.ndarray] | None = None
 
-    def _targets(self, table: Table) -> np.ndarray:
-        success, tokens = filled(table)
-        return np.hstack([success, tokens / self.token_scale])
+    def _vectors(self, tasks: Sequence[Task]) -> Any:
+        questions, fitted = [task.question for task in tasks], self.fitted
+        if fitted.ngrams is not None:
+            return self.reader.ngram_vectors(questions, fitted.ngrams)
+        if fitted.encoder:
+            return self.reader.encoder_vectors(questions, fitted.encoder)
+        assert self.states
+        return (self.states(tasks) - fitted.centre) / fitted.spread
 
     def _inputs(self, tasks: Sequence[Task]) -> np.ndarray:
-        questions = [task.question for task in tasks]
-        return np.hstack([self.embed(questions) @ self.weights, self.reader.shape_counts(questions)])
+        counts = self.reader.shape_counts([task.question for task in tasks])
+        return np.hstack([self._vectors(tasks) @ self.fitted.weights, counts])
+
+    def predict(self, tasks: Sequence[Task]) -> tuple[np.ndarray, np.ndarray]:
+        """Expected success and tokens, each (tasks, modes)."""
+        if self.fitted.forest is None:
+            predicted = np.tile(self.fitted.average, (len(tasks), 1))
+        elif self.last is not None and self.last[0] == tasks:
+            predicted = self.last[1]
+        else:
+            predicted = self.fitted.forest.predict(self._inputs(tasks))
+            self.last = list(tasks), predicted
+        success, tokens = np.hsplit(predicted, 2)
+        return success, tokens * self.fitted.token_scale
+
+    def choose(self, tasks: Sequence[Task], price: float) -> Sequence[str]:
+        return [self.fitted.modes[mode] for mode in utility(*self.predict(tasks), price).argmax(axis=1)]
+
+
+class Router(FittedRouter):
+    """Reads n-grams, or else an `encoder`'s vectors, or else the solver's hidden `states`."""
+
+    def __init__(
+        self,
+        name: str = "router",
+        encoder: str | None = None,
+        seed: int = 0,
+        states: HiddenStates | None = None,
+    ) -> None:
+        super().__init__(name, RouterFit(modes=(), token_scale=1, average=np.zeros(0)), states)
+        self.encoder, self.seed = encoder, seed
+        if encoder:
+            # Loaded now, so that a wrong name is refused before any work.
+            load_encoder(encoder)
+
+    def frozen(self) -> FittedRouter:
+        """Its present fit, which further fitting leaves alone."""
+        frozen = FittedRouter(self.name, self.fitted, self.states)
+        frozen.reader = self.reader
+        return frozen
+
+    def _learn(self, **values: Any) -> None:
+        self.fitted = self.fitted.model_copy(update=values)
+
+    def _learn_to_read(self, tasks: Sequence[Task]) -> None:
+        if self.states:
+            states = self.states(tasks)
+            # The vectors are then about as long as the other kinds, and suit the same penalties.
+            spread = (states.std(axis=0) + 1e-6) * np.sqrt(states.shape[1])
+            self._learn(solver=self.states.identity, centre=states.mean(axis=0), spread=spread)
+        elif self.encoder:
+            self._learn(encoder=self.encoder)
+        else:
+            self._learn(ngrams=self.reader.common_ngrams([task.question for task in tasks]))
 
     def fit(self, train: Table, validation: Table, prices: Sequence[float]) -> None:
-        self.modes = train.modes
-        self.forest = None
-        self.last: tuple[Sequence[Task], np.ndarray] | None = None
         # Tokens then weigh about as much as success, as they do at the prices where routing matters.
-        self.token_scale = 2 * max(filled(train)[1].mean(axis=0).max(), 1) if len(train) else 1
-        targets = self._targets(train) if len(train) else np.zeros((1, 2 * len(self.modes)))
-        self.average = targets.mean(axis=0)
+        scale = 2 * max(filled(train)[1].mean(axis=0).max(), 1) if len(train) else 1
+        targets = _targets(train, scale) if len(train) else np.zeros((1, 2 * len(train.modes)))
+        self.fitted = RouterFit(modes=train.modes, token_scale=scale, average=targets.mean(axis=0))
+        self.last = None
         if len(train) < 3 * MIN_LEAF_PROBLEMS:
             return
 
         rng = np.random.default_rng(self.seed)
-        questions = [task.question for task in train.tasks]
-        self.embed = encoder_embedder(self.encoder) if self.encoder else self.reader.ngram_embedder(questions)
-        self.weights, scores = _ridge(self.embed(questions), targets, rng)
-        inputs = np.hstack([scores, self.reader.shape_counts(questions)])
+        self._learn_to_read(train.tasks)
+        weights, scores = _ridge(self._vectors(train.tasks), targets, rng)
+        self._learn(weights=weights)
+        inputs = np.hstack([scores, self.reader.shape_counts([task.question for task in train.tasks])])
 
         held = tuning_rows(train, validation, rng)
         grown = rng.permutation(np.flatnonzero(~held))[:MAX_TREE_PROBLEMS]
@@ -109,23 +167,8 @@ class Router(Policy):
         if held.any():
             leaves = _best_leaf_count(tree, inputs[held], targets[held])
         else:
-            leaves = _best_leaf_count(tree, self._inputs(validation.tasks), self._targets(validation))
+            leaves = _best_leaf_count(tree, self._inputs(validation.tasks), _targets(validation, scale))
         if leaves > 1:
             rows = min(len(train), MAX_TREE_PROBLEMS)
-            self.forest = RandomForestRegressor(TREES, max_leaf_nodes=leaves, max_samples=rows, **shared)
-            self.forest.fit(inputs, targets)
-
-    def predict(self, tasks: Sequence[Task]) -> tuple[np.ndarray, np.ndarray]:
-        """Expected success and tokens, each (tasks, modes)."""
-        if self.forest is None:
-            predicted = np.tile(self.average, (len(tasks), 1))
-        elif self.last is not None and self.last[0] == tasks:
-            predicted = self.last[1]
-        else:
-            predicted = self.forest.predict(self._inputs(tasks))
-            self.last = list(tasks), predicted
-        success, tokens = np.hsplit(predicted, 2)
-        return success, tokens * self.token_scale
-
-    def choose(self, tasks: Sequence[Task], price: float) -> Sequence[str]:
-        return [self.modes[mode] for mode in utility(*self.predict(tasks), price).argmax(axis=1)]
+            forest = RandomForestRegressor(TREES, max_leaf_nodes=leaves, max_samples=rows, **shared)
+            self._learn(forest=Forest.of(forest.fit(inputs, targets)))

@@ -12,8 +12,6 @@ from sklearn.preprocessing import normalize
 
 from sys3.core.errors import UserError
 
-Embedder = Callable[[Sequence[str]], Any]
-
 VOCABULARY = 1000
 MIN_HOLDERS = 3
 HASH_SLOTS = 1 << 20
@@ -40,6 +38,7 @@ class TextReader:
 
     def __init__(self) -> None:
         self._shape, self._ngram_slots = cache(_shape), cache(_ngram_slots)
+        self._encoded: Callable[[str], dict[str, np.ndarray]] = cache(lambda encoder: {})
 
     def shape_counts(self, questions: Sequence[str]) -> np.ndarray:
         """Sizes that n-grams blur: length, the count and length of numbers, and each arithmetic sign."""
@@ -53,23 +52,29 @@ class TextReader:
         counts.sum_duplicates()
         return counts
 
-    def ngram_embedder(self, training_questions: Sequence[str]) -> Embedder:
-        """Words, numbers, signs and their pairs: those that the most training questions hold."""
-        slots, holders = np.unique(self._ngram_counts(training_questions).indices, return_counts=True)
+    def common_ngrams(self, questions: Sequence[str]) -> np.ndarray:
+        """Words, numbers, signs and their pairs: those that the most questions hold."""
+        slots, holders = np.unique(self._ngram_counts(questions).indices, return_counts=True)
         count = min(max((holders >= MIN_HOLDERS).sum(), 1), VOCABULARY)
-        common = slots[np.argsort(-holders, kind="stable")[:count]] if len(slots) else [0]
+        return slots[np.argsort(-holders, kind="stable")[:count]] if len(slots) else np.zeros(1, int)
 
-        def embed(questions: Sequence[str]) -> Any:
-            vectors = self._ngram_counts(questions)[:, common]
-            vectors.data = np.sqrt(vectors.data, dtype=float)
-            return normalize(vectors, copy=False)
+    def ngram_vectors(self, questions: Sequence[str], ngrams: np.ndarray) -> Any:
+        vectors = self._ngram_counts(questions)[:, ngrams]
+        vectors.data = np.sqrt(vectors.data, dtype=float)
+        return normalize(vectors, copy=False)
 
-        return embed
+    def encoder_vectors(self, questions: Sequence[str], encoder: str) -> np.ndarray:
+        known = self._encoded(encoder)
+        new = sorted(set(questions) - known.keys(), key=lambda text: (len(text), text))
+        for start in range(0, len(new), ENCODER_BATCH):
+            texts = new[start : start + ENCODER_BATCH]
+            known.update(zip(texts, load_encoder(encoder)(texts), strict=True))
+        return np.array([known[question] for question in questions])
 
 
 @cache
-def encoder_embedder(name: str) -> Embedder:
-    """Mean-pooled states of a Hugging Face encoder. Each text is encoded once, whatever the folds."""
+def load_encoder(name: str) -> Callable[[Sequence[str]], np.ndarray]:
+    """Mean-pooled states of a Hugging Face encoder."""
     import torch
     from transformers import AutoModel, AutoTokenizer
 
@@ -77,18 +82,13 @@ def encoder_embedder(name: str) -> Embedder:
         tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModel.from_pretrained(name).eval()
     except (OSError, ValueError) as error:
         raise UserError(f"cannot load the sentence encoder '{name}': {str(error).splitlines()[0]}") from None
-    known: dict[str, np.ndarray] = {}
 
-    def embed(questions: Sequence[str]) -> np.ndarray:
-        new = sorted(set(questions) - known.keys(), key=lambda text: (len(text), text))
-        for start in range(0, len(new), ENCODER_BATCH):
-            texts = new[start : start + ENCODER_BATCH]
-            readable = [text.encode(errors="replace").decode() for text in texts]
-            limit = min(tokenizer.model_max_length, 512)
-            batch = tokenizer(readable, padding=True, truncation=True, max_length=limit, return_tensors="pt")
-            with torch.inference_mode():
-                states = model(**batch).last_hidden_state * batch["attention_mask"][..., None]
-            known.update(zip(texts, normalize(states.sum(dim=1).double().numpy()), strict=True))
-        return np.array([known[question] for question in questions])
+    def encode(texts: Sequence[str]) -> np.ndarray:
+        readable = [text.encode(errors="replace").decode() for text in texts]
+        limit = min(tokenizer.model_max_length, 512)
+        batch = tokenizer(readable, padding=True, truncation=True, max_length=limit, return_tensors="pt")
+        with torch.inference_mode():
+            states = model(**batch).last_hidden_state * batch["attention_mask"][..., None]
+        return normalize(states.sum(dim=1).double().numpy())
 
-    return embed
+    return encode

@@ -45,6 +45,11 @@ def _worth(runs: Runs, prices: np.ndarray) -> list[float]:
     return [runs.per_problem(row).mean() for row in utility(runs.correct, runs.tokens, prices[:, None])]
 
 
+def best_runs(candidates: Sequence[Runs], prices: np.ndarray) -> np.ndarray:
+    """For each price, the index of those with the highest utility."""
+    return np.argmax([_worth(runs, prices) for runs in candidates], axis=0)
+
+
 def play_rule(
     rule: Rule, splits: Splits, against: Table, prices: Sequence[float], folds: int, seed: int
 ) -> Iterator[Play]:
@@ -55,7 +60,7 @@ def play_rule(
     lengths: list[list[np.ndarray]] = [[] for _ in prices]
     for rows, train in splits.folds(folds, seed):
         learnt, scored = zip(*(rule.run(train, test.take(rows), mode, grid) for mode in usable), strict=True)
-        for index, best in enumerate(np.argmax([_worth(runs, grid) for runs in learnt], axis=0)):
+        for index, best in enumerate(best_runs(learnt, grid)):
             runs = scored[best]
             success[index, rows] = runs.per_problem(runs.correct[index])
             tokens[index, rows] = runs.per_problem(runs.tokens[index])

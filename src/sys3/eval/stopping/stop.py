@@ -4,30 +4,19 @@ What going on is worth depends on the later choices, so the points are fitted fr
 each by a ridge regression on how the probed answers have behaved (Longstaff and Schwartz's method).
 """
 
+from collections.abc import Mapping, Sequence
+
 import numpy as np
 
 from sys3.core.utility import utility
 from sys3.eval.policies.table import Table
-from sys3.eval.stopping.rule import Rule, Runs
-from sys3.eval.stopping.traces import NO_ANSWER, Traces, probe_points
+from sys3.eval.stopping.rule import Rule, Runs, best_runs
+from sys3.eval.stopping.traces import Traces, probe_points
+from sys3.rollout.stopping import StopRule, answer_signs
 
 PENALTY = 0.3
 """Against a weight of one for each problem."""
-
-
-def _signs(traces: Traces) -> list[np.ndarray]:
-    """Per point, (traces probed there, signs): what the answers up to then say about the latest."""
-    count = len(traces.rows)
-    last, held, distinct, signs = np.full(count, NO_ANSWER), np.zeros(count), np.zeros(count), []
-    for point, probed in enumerate(traces.probed.T):
-        answer, read = traces.answers[probed, point], traces.probed[probed, : point + 1]
-        given = (read & (traces.answers[probed, : point + 1] == answer[:, None])).sum(axis=1)
-        held[probed] = np.where((answer == last[probed]) & (answer != NO_ANSWER), held[probed] + 1, 1)
-        distinct[probed] += given == 1
-        last[probed] = answer
-        steady = [1 / held[probed], np.log(held[probed]), np.log(distinct[probed]), given / read.sum(axis=1)]
-        signs.append(np.column_stack([*steady, answer == NO_ANSWER]))
-    return signs
+_Fits = dict[int, tuple[np.ndarray, np.ndarray]]
 
 
 def _ridge(signs: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -38,13 +27,11 @@ def _ridge(signs: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> tuple
     return slopes, np.average(targets, axis=0, weights=weights) - centre @ slopes
 
 
-def _backwards(
-    traces: Traces, prices: np.ndarray, fits: dict[int, tuple[np.ndarray, np.ndarray]], learn: bool
-) -> Runs:
+def _backwards(traces: Traces, prices: np.ndarray, fits: _Fits, learn: bool) -> Runs:
     """A stop at an earlier point overrides whatever would have followed, so one backward pass plays it."""
     correct, tokens = (np.tile(traces.samples[key][:, None], len(prices)) for key in ("correct", "tokens"))
     weights = 1 / np.bincount(traces.rows)[traces.rows]
-    for point, signs in reversed(list(enumerate(_signs(traces)))):
+    for point, signs in reversed(list(enumerate(answer_signs(traces.probed, traces.answers)))):
         probed = traces.probed[:, point]
         now, at = traces.correct[probed, point, None], traces.at[probed, point, None]
         if learn:
@@ -57,6 +44,11 @@ def _backwards(
     return Runs(traces.rows, correct.T, tokens.T)
 
 
+def _fit(train: Table, mode: int, prices: np.ndarray) -> tuple[np.ndarray, _Fits, Runs]:
+    points, fits = probe_points(train, mode), _Fits()
+    return points, fits, _backwards(Traces.of(train, mode, points), prices, fits, learn=True)
+
+
 class Stop(Rule):
     name = "stop"
     needs = "a 'probes' column"
@@ -66,6 +58,22 @@ class Stop(Rule):
         return np.unique(table.cells[probed] % len(table.modes)).tolist() if any(probed) else []
 
     def run(self, train: Table, scored: Table, mode: int, prices: np.ndarray) -> tuple[Runs, Runs]:
-        points, fits = probe_points(train, mode), dict[int, tuple[np.ndarray, np.ndarray]]()
-        learnt = _backwards(Traces.of(train, mode, points), prices, fits, learn=True)
+        points, fits, learnt = _fit(train, mode, prices)
         return learnt, _backwards(Traces.of(scored, mode, points), prices, fits, learn=False)
+
+    def rules(
+        self, train: Table, scored: Table, prices: Sequence[float], probe_tokens: Mapping[str, int]
+    ) -> list[StopRule]:
+        """For each price, what `play_rule` plays on `scored` after learning from `train`."""
+        usable, grid = self.usable_modes(scored), np.array(prices)
+        points, fits, learnt = zip(*(_fit(train, mode, grid) for mode in usable), strict=True)
+        return [
+            StopRule(
+                mode=train.modes[usable[best]],
+                probe_tokens=probe_tokens[train.modes[usable[best]]],
+                points=points[best].tolist(),
+                slopes=tuple(fit[0][:, price].tolist() for _, fit in sorted(fits[best].items())),
+                intercepts=tuple(fit[1][price] for _, fit in sorted(fits[best].items())),
+            )
+            for price, best in enumerate(best_runs(learnt, grid))
+        ]

@@ -8,9 +8,9 @@ import numpy as np
 
 from sys3.core.types import Outcome, Probe
 from sys3.eval.policies.table import Table
+from sys3.rollout.stopping import NO_ANSWER
 
 MAX_POINTS = 128
-NO_ANSWER = -1
 
 
 def _probes(outcome: Outcome) -> Iterator[Probe]:

@@ -4,7 +4,7 @@ import numpy as np
 
 from sys3.eval.policies.table import Table
 from sys3.eval.stopping.rule import Rule, Runs
-from sys3.eval.stopping.traces import NO_ANSWER
+from sys3.rollout.stopping import NO_ANSWER
 
 MIN_SAMPLES, MAX_SAMPLES = 3, 5
 

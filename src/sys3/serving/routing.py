@@ -1,0 +1,139 @@
+"""Puts what `sys3 eval` saved in front of an untrained model."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from sys3.core.errors import UserError
+from sys3.core.modes import Mode, Sampling
+from sys3.core.progress import note, warn
+from sys3.core.regulator import Regulator
+from sys3.core.settings import validate
+from sys3.core.storage import fingerprint
+from sys3.core.types import Problem
+from sys3.eval.policies.hidden_states import HiddenStates
+from sys3.eval.policies.table import Task
+from sys3.eval.saved_router import SavedRouter
+from sys3.rollout.machine import Rollout
+from sys3.rollout.stopping import StopRule, under_rule
+from sys3.serving.protocol import Chat
+from sys3.serving.settings import ServeSettings
+from sys3.serving.steps import Route
+
+
+def _regulator(saved: SavedRouter, price: float) -> Regulator:
+    modes = [mode for mode in saved.solver.modes if mode.name in saved.longest_replies]
+    for mode in modes:
+        if (longest := saved.longest_replies[mode.name]) > mode.max_cost:
+            warn(
+                f"the table has '{mode.name}' replies of up to {longest:,} tokens, which its max_tokens of "
+                f"{mode.max_tokens:,} would cut off. The report's figures hold only for the table's own cap."
+            )
+    sampling = saved.solver.model_dump(include=set(Sampling.model_fields))
+    return Regulator(
+        modes=tuple(modes), prices=saved.prices, headline_price=price, task=saved.solver.task, **sampling
+    )
+
+
+def _last_question(chat: Chat) -> int:
+    return max(index for index, turn in enumerate(chat.messages) if turn["role"] == "user")
+
+
+class Routing:
+    def __init__(self, folder: Path, settings: ServeSettings) -> None:
+        """Refuses what could not be served as it was scored."""
+        saved = SavedRouter.load(folder)
+        if saved.obstacle:
+            raise UserError(f"{folder} cannot be served: {saved.obstacle}")
+        policy = settings.policy or saved.policy
+        price = saved.price if policy == saved.policy else saved.headline_price
+        self.solver, self.route = saved.solver, Route(policy=policy, rules=saved.rules_of(policy))
+        self.regulator, self.version = _regulator(saved, price), fingerprint(saved.model_dump(), policy)
+        self._modes = {mode.name: mode for mode in self.regulator.modes}
+        self._probing = [
+            rule.probing(self._modes[rule.mode], rule.points[0]) for rule in self.route.rules if rule.points
+        ]
+        for mode in self._probing:
+            if mode.needs_rollout:
+                raise UserError(
+                    f"{policy} probes '{mode.name}', and a mode with tools is not served with probes."
+                )
+            validate(Mode, mode.model_dump())
+        if settings.target_tokens and policy in saved.fixed:
+            raise UserError(f"--target_tokens steers the price, which {policy} does not heed.")
+        if not (policy == saved.policy and saved.is_recommended):
+            warn(f"{policy} is not what the report recommends.")
+        note(f"The policy is {policy}" + ("." if policy in saved.fixed else f", at price {price:g}."))
+
+        self._fit, self._model = saved.routers.get(policy), settings.model
+        self._states: HiddenStates | None = None
+        # One request at a time and off the event loop, since a router may run a model.
+        self._worker = ThreadPoolExecutor(1)
+
+    def warm_up(self) -> None:
+        """Loads what the router reads with, so that a missing model stops the start, not a request."""
+        if self._fit and self._fit.solver:
+            collected = self.solver.model_name_or_path
+            name = str(self._model or collected)
+            self._states = HiddenStates(self.solver.model_copy(update={"model_name_or_path": name}))
+            # A folder cannot be checked against a Hub name.
+            if self._fit.solver not in (collected, self._states.identity):
+                raise UserError(
+                    f"{self.route.policy} reads the model that made the table, and {name} does not hold it. "
+                    "Give that model's folder as --model."
+                )
+        self._predictions(Problem("", "Is this a question?", "", system=self.solver.system))
+
+    @property
+    def drawn_modes(self) -> list[Mode]:
+        """With those of the probes, which need cues too."""
+        return [*self.regulator.modes, *self._probing]
+
+    def _problem(self, chat: Chat) -> Problem:
+        *earlier, question = chat.messages[: _last_question(chat) + 1]
+        has_system = bool(earlier) and earlier[0]["role"] == "system"
+        return Problem(
+            "",
+            question["content"],
+            "",
+            lang=self.solver.lang or chat.ask.lang,
+            system=earlier[0]["content"] if has_system else self.solver.system,
+            task=self.solver.task,
+            history=tuple(earlier[has_system:]),
+        )
+
+    def _predictions(self, problem: Problem) -> dict[str, tuple[float, float]]:
+        if self._fit is None:
+            return {}
+        from sys3.eval.policies.router import FittedRouter
+
+        history = [turn for turn in problem.history if turn["role"] != "tool"]
+        task = Task("", problem.question.strip(), {"system": problem.system or "", "history": history})
+        # A new one each time, since it remembers every question that it reads.
+        (success,), (tokens,) = FittedRouter(self.route.policy, self._fit, self._states).predict([task])
+        return dict(zip(self._fit.modes, zip(success.tolist(), tokens.tolist(), strict=True), strict=True))
+
+    async def with_predictions(self, chat: Chat) -> Chat:
+        """A raw prompt has no place for an instruction, and is passed on as it is."""
+        if chat.raw_prompt or chat.ask.mode:
+            return chat
+        loop = asyncio.get_running_loop()
+        predictions = await loop.run_in_executor(self._worker, self._predictions, self._problem(chat))
+        return replace(chat, ask=chat.ask.model_copy(update={"predictions": predictions}))
+
+    def rollout(
+        self, kind: type[Rollout], chat: Chat, mode: Mode, rule: StopRule | None, **fields: Any
+    ) -> Rollout:
+        """As collection drew the mode. Turns after the last question, such as a tool's result, follow it."""
+        problem = self._problem(chat)
+        if rule and (chat.constraint or chat.prefix):
+            # No probe can be read here, but a fixed budget still holds.
+            is_budget = rule.points and not rule.slopes
+            mode, rule = rule.probing(mode, rule.points[0]) if is_budget else mode, None
+        drawn = kind.instructed(problem, mode)
+        drawn = replace(
+            drawn, messages=[*drawn.messages, *chat.messages[_last_question(chat) + 1 :]], **fields
+        )
+        return under_rule(drawn, rule, problem) if rule else drawn
