@@ -2,19 +2,16 @@
 
 import itertools
 import json
-import os
-import socket
 import subprocess
 import sys
-import time
-from contextlib import closing, contextmanager
-from pathlib import Path
+from contextlib import closing
 
 import budgets
 import openai
 import pytest
 import tiny
 import torch
+from real_vllm.stock import stock_vllm
 from serving.rig import serving
 from tiny import priced_request
 
@@ -130,27 +127,6 @@ def test_after_an_optimiser_step_vllm_samples_from_the_new_weights(budget_run, t
     assert (after - before).abs().mean() > 0.2
 
 
-@contextmanager
-def stock_vllm(export):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    command = [Path(sys.executable).with_name("vllm"), "serve", export, "--enforce-eager"]
-    server = subprocess.Popen([*command, "--dtype", "float32", "--host", "127.0.0.1", "--port", str(port)])
-    try:
-        client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
-        for _ in range(600):
-            try:
-                client.models.list()
-                break
-            except openai.APIConnectionError:
-                assert server.poll() is None, "vllm serve ended"
-                time.sleep(1)
-        yield client
-    finally:
-        server.terminate()
-        server.wait()
-
-
 @pytest.fixture
 def stock_server(sft_run, tmp_path):
     main(["export", *tiny.copy_of(sft_run, tmp_path), "--stage", "sft", "--temperature", "0"])
@@ -158,41 +134,40 @@ def stock_server(sft_run, tmp_path):
         yield client
 
 
-def test_budgets_over_http_and_through_the_gateway(budget_run, tmp_path):
+def test_budgets_over_http_and_through_the_gateway(budget_run, budget_server, tmp_path):
     export = budget_run.parent / "run/export"
     local = open_engine(EngineSettings(model_name_or_path=str(export), temperature=0), 16)
     # The manifest alone, with a cap that `direct` passes.
     regulator = Regulator.load(export)
     modes = (regulator.modes[0].model_copy(update={"max_tokens": 2}), regulator.modes[1])
-    with stock_vllm(os.path.relpath(export)) as stock:
-        url, name = str(stock.base_url), stock.models.list().data[0].id
-        with closing(
-            open_engine(EngineSettings(engine="openai", base_url=url, model_name_or_path=name), 16)
-        ) as engine:
-            assert_greedy_rollouts_equal_those_of_transformers(engine, str(export))
+    url, name = str(budget_server.base_url), budget_server.models.list().data[0].id
+    with closing(
+        open_engine(EngineSettings(engine="openai", base_url=url, model_name_or_path=name), 16)
+    ) as engine:
+        assert_greedy_rollouts_equal_those_of_transformers(engine, str(export))
 
-        regulator.model_copy(update={"modes": modes}).save(tmp_path / "manifest")
-        ended = {}
-        with serving(tmp_path, "--upstream", url, "--model", tmp_path / "manifest") as gateway:
-            for problem, price in itertools.product(PROBLEMS[:4], budgets.PRICES):
-                [[[expected]]] = roll_out(local, [Order([Rollout.priced(problem.messages, price, modes)])])
-                asked = {
-                    "model": name,
-                    "messages": problem.messages,
-                    "extra_body": {"sys3": {"price": price}},
-                }
-                whole = gateway.client().chat.completions.create(**asked)
-                chunks = list(gateway.client().chat.completions.create(**asked, stream=True))
-                streamed = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
-                assert whole.choices[0].message.content == streamed == expected.completion
-                assert whole.sys3["tokens"] == chunks[-1].sys3["tokens"] == expected.tokens
-                assert gateway.steps(whole.id)[2]["ending"] == expected.ending
-                ended[expected.ending] = asked | {"extra_body": {"chat_template_kwargs": {"price": price}}}
-        assert gateway.replay().fault is None
-        assert ended.keys() >= {Ending.FORCED, Ending.CAP}
+    regulator.model_copy(update={"modes": modes}).save(tmp_path / "manifest")
+    ended = {}
+    with serving(tmp_path, "--upstream", url, "--model", tmp_path / "manifest") as gateway:
+        for problem, price in itertools.product(PROBLEMS[:4], budgets.PRICES):
+            [[[expected]]] = roll_out(local, [Order([Rollout.priced(problem.messages, price, modes)])])
+            asked = {
+                "model": name,
+                "messages": problem.messages,
+                "extra_body": {"sys3": {"price": price}},
+            }
+            whole = gateway.client().chat.completions.create(**asked)
+            chunks = list(gateway.client().chat.completions.create(**asked, stream=True))
+            streamed = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+            assert whole.choices[0].message.content == streamed == expected.completion
+            assert whole.sys3["tokens"] == chunks[-1].sys3["tokens"] == expected.tokens
+            assert gateway.steps(whole.id)[2]["ending"] == expected.ending
+            ended[expected.ending] = asked | {"extra_body": {"chat_template_kwargs": {"price": price}}}
+    assert gateway.replay().fault is None
+    assert ended.keys() >= {Ending.FORCED, Ending.CAP}
 
-        alone = stock.chat.completions.create(**ended[Ending.FORCED]).choices[0]
-        assert (budgets.CUE in alone.message.content, alone.finish_reason) == (True, "stop")
+    alone = budget_server.chat.completions.create(**ended[Ending.FORCED]).choices[0]
+    assert (budgets.CUE in alone.message.content, alone.finish_reason) == (True, "stop")
 
 
 def test_stock_vllm_serves_the_export_as_it_was_evaluated(stock_server, tmp_path):

@@ -101,8 +101,9 @@ class Upstream:
         async def start():
             app = web.Application(client_max_size=1 << 24)
             app.add_routes(
-                [web.post("/v1/chat/completions", self._chat), web.get("/v1/models", self._models)]
+                [web.post(f"/v1/{path}", self._chat) for path in ("chat/completions", "completions")]
             )
+            app.add_routes([web.get("/v1/models", self._models)])
             self._runner = web.AppRunner(
                 app, handler_cancellation=True, shutdown_timeout=0.01, access_log=None
             )
@@ -131,9 +132,19 @@ class Upstream:
             self.busy -= 1
 
     async def _reply(self, request, body):
-        last_user = [message for message in body["messages"] if message["role"] == "user"][-1]
-        plan = json.loads(last_user["content"])
-        turn = sum(last_user in earlier["messages"] for earlier in self.bodies[-50:])
+        messages = body.setdefault("messages", [{"content": body.get("prompt")}])
+        scripted = next((message for message in messages[::-1] if message["content"].startswith("{")), None)
+        if scripted is None:  # the gateway is counting a cue's tokens
+            usage = {
+                "prompt_tokens": len(messages) + len(messages[-1]["content"].split()) * len(messages[1:])
+            }
+            choice = {"message": {"content": "1"}, "finish_reason": "length"}
+            return web.json_response({"choices": [choice], "usage": usage | {"completion_tokens": 1}})
+        plan = json.loads(scripted["content"])
+        turn = sum(
+            scripted["content"] in [m["content"] for m in earlier["messages"]]
+            for earlier in self.bodies[-50:]
+        )
         self.bodies.append(body)
         faults = plan if turn >= plan.get("faults_from", 0) else {}
         if "status" in faults:

@@ -78,11 +78,38 @@ def check_gateway(client, model, engine):
     assert seeded[0] == seeded[1] != seeded[2]
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # the client's, for /v1/completions
 def test_the_transformers_engine(tmp_path, model, engine):
     with serving(tmp_path, "--model", model, "--engine", "transformers") as gateway:
         check_gateway(gateway.client(), model, engine)
-        with pytest.raises(openai.BadRequestError, match="'stop' is not supported"):
-            gateway.client().chat.completions.create(model=str(model), messages=CHAT, stop="x")
+        client, asked = gateway.client(), {"model": str(model), "temperature": 0}
+        tools = [{"type": "function", "function": {"name": "f"}}]
+        plain, both, with_tools = (
+            client.chat.completions.create(messages=CHAT, max_tokens=6, **asked, **more)
+            for more in ({}, {"n": 2, "metadata": {"a": "b"}, "extra_body": {"min_p": 0.1}}, {"tools": tools})
+        )
+        text = plain.choices[0].message.content
+        assert [choice.message.content for choice in both.choices] == [text] * 2
+        assert with_tools.usage.prompt_tokens > plain.usage.prompt_tokens + 100
+        assert (
+            client.responses.create(input=CHAT, max_output_tokens=6, store=True, **asked).output_text == text
+        )
+        (ids,) = prompt_ids(engine.tokenizer, [Request(CHAT, 1)])
+        for prompt in (ids, engine.tokenizer.decode(ids)):
+            assert (
+                client.completions.create(prompt=prompt, max_tokens=6, **asked).choices[0].text.endswith(text)
+            )
+        with pytest.raises(openai.BadRequestError, match="'prompt' must be tokens"):
+            client.completions.create(prompt=[10**6], **asked)
+        for param, value in {
+            "stop": "x",
+            "logprobs": True,
+            "response_format": {"type": "json_object"},
+        }.items():
+            with pytest.raises(
+                openai.BadRequestError, match=f"'{param}' is not supported by the transformers"
+            ):
+                client.chat.completions.create(messages=CHAT, **asked, **{param: value})
     assert gateway.replay().fault is None
 
 

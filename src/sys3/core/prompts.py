@@ -18,7 +18,7 @@ PRICE_LABEL = "Token price:"
 THINK_TAGS = ("<think>", "</think>")
 _COMMON_MARKERS = re.compile(r"<\|[\w-]{1,40}\|>|</?think>|<mode:[\w-]+>")
 _ANY_MARKER = re.compile(r"<[^\s<>]{1,60}>|\[/?[A-Z_]{3,30}\]")
-_INERT_PRICE_LABEL = "Token cost -"
+INERT_PRICE_LABEL = "Token cost -"
 
 
 def _broken(marker: str) -> str:
@@ -33,7 +33,7 @@ def inert(text: str) -> str:
 
 def inert_result(text: str) -> str:
     """A tool's result goes to any model as token ids, with no template between, so every tag in it is broken."""
-    return _ANY_MARKER.sub(lambda found: _broken(found[0]), text).replace(PRICE_LABEL, _INERT_PRICE_LABEL)
+    return _ANY_MARKER.sub(lambda found: _broken(found[0]), text).replace(PRICE_LABEL, INERT_PRICE_LABEL)
 
 
 def price_text(price: float) -> str:
@@ -132,7 +132,7 @@ def regulator_template(tokenizer: Any, regulator: Regulator) -> str:
         "BOUNDARIES": regulator.price_boundaries,
         "CHAT_MARKERS": [(marker, _broken(marker)) for marker in special_tokens(tokenizer)],
         "OWN_MARKERS": [(marker, _broken(marker)) for marker in own_markers]
-        + [(PRICE_LABEL, _INERT_PRICE_LABEL)],
+        + [(PRICE_LABEL, INERT_PRICE_LABEL)],
         "PRICE_LINE": f"\n\n{PRICE_LABEL} ",
     }
     before = re.sub(

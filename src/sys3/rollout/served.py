@@ -54,9 +54,6 @@ class Constrained(Rollout):
         own = {each.name: getattr(self, each.name) for each in fields(Rollout)}
         limit = max(self.opening.tokens + 1, self.longest // 2, self.longest - MOST_KEPT_FOR_THE_ANSWER)
         sampling = {key: value for key, value in self.sampling.items() if key not in _FOR_THE_ANSWER_ALONE}
-        if not self.unless:
-            # Or the model would write its answer twice.
-            sampling |= {"stop": [END_OF_THINKING], "include_stop_str_in_output": True}
         return replace(Rollout(**own), max_tokens=limit, sampling=sampling)
 
     def constrains(self, request: Request) -> bool:
@@ -70,18 +67,22 @@ class Constrained(Rollout):
             return so_far, request
         written = Trajectory(so_far.after_prompt).last_turn
         has_thought = END_OF_THINKING in written
-        if request and (self.unless or not has_thought):
+        mode = self._mode_of(so_far)
+        if request and (self.unless or (mode and mode.needs_rollout)):
             return so_far, replace(request, may_continue=True)
+        if request and not has_thought:
+            # Or the model would write its answer twice.
+            return so_far, replace(request, may_continue=True, stop=(END_OF_THINKING,))
         if self.unless and self.unless in written.rpartition(END_OF_THINKING)[2]:
             return so_far, None
 
-        mode, (*earlier, last) = self._mode_of(so_far), so_far.segments
+        *earlier, last = so_far.segments
         just_closed = written.rstrip().endswith(END_OF_THINKING)
         thinks = (mode is not None and mode.thinking) or START_OF_THINKING in written
         cue = cues[self._closings[2 if just_closed else 1 if thinks and not has_thought else 0]]
         if so_far.tokens + cue.tokens >= self.longest:
             return replace(so_far, ending=Ending.CAP), None
-        if last.finish_reason == FinishReason.STOP and last.ids and not just_closed:
+        if last.finish_reason == FinishReason.STOP and last.ids:
             # The end token is paid for, but the model must not read it.
             last = replace(last, ids=last.ids[:-1])
         so_far = Trajectory((*earlier, last, cue), so_far.mode)

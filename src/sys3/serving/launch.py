@@ -28,6 +28,7 @@ from sys3.eval.solver import DIALECT
 from sys3.rollout.machine import Cues, Rollout, check_room
 from sys3.serving.app import create_app
 from sys3.serving.child import vllm_child
+from sys3.serving.client_tools import template_shows_tools
 from sys3.serving.discovery import find_export, find_untrained
 from sys3.serving.episode import Rules
 from sys3.serving.estimates import ESTIMATES_FILE, Estimates
@@ -40,7 +41,6 @@ from sys3.serving.routing import Routing
 from sys3.serving.settings import ServeSettings
 from sys3.serving.steps import Setup
 from sys3.serving.store import open_store
-from sys3.serving.tool_calls import template_shows_tools
 from sys3.serving.tool_steps import with_tool_schemas
 from sys3.serving.wire.request import Front
 

@@ -50,9 +50,10 @@ def short(value: Any) -> str:
 
 
 @dataclass(frozen=True, slots=True)
-class Tools:
+class ClientTools:
     """A client's own functions, which the model may call and the client runs."""
 
+    names: frozenset[str]
     forced: bool
     parallel: bool
 
@@ -71,14 +72,14 @@ class Chat:
     prefix: str = ""
     """How the client began the reply, after the mode token."""
     constraint: Mapping[str, Any] = field(default_factory=dict)
-    tools: Tools | None = None
+    tools: ClientTools | None = None
     reasoning_field: bool = False
     show_reasoning: bool = True
     repeat: int = 0
     """How many earlier choices have the same prompt."""
 
 
-class ToolCall(NamedTuple):
+class ClientCall(NamedTuple):
     id: str
     name: str
     arguments: str
@@ -90,7 +91,7 @@ class Parts(NamedTuple):
     text: str = ""
     reasoning: str = ""
     logprobs: Sequence[Mapping[str, Any]] = ()
-    tool_calls: Sequence[ToolCall] = ()
+    tool_calls: Sequence[ClientCall] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,8 +11,8 @@ from sys3.core.modes import END_OF_THINKING, Mode
 from sys3.core.regulator import Regulator
 from sys3.core.types import Author, FinishReason, Segment, Trajectory, mode_token
 from sys3.rollout.served import START_OF_THINKING, Answered
+from sys3.serving.client_tools import CALL_START, read_call, read_calls
 from sys3.serving.protocol import Chat, Parts
-from sys3.serving.tool_calls import CALL_START, read_call, read_calls
 
 
 @dataclass(slots=True)
@@ -84,11 +84,13 @@ class Layout:
         reasoning = reasoning if chat.reasoning_field and chat.show_reasoning else ""
 
         if chat.tools and chat.tools.forced:
-            call = read_call(answer) if is_whole and answer else None
+            call = read_call(answer, chat.tools.names) if is_whole and answer else None
             return Parts("", reasoning, tool_calls=[call] if call else ())
         if answer is not None or not chat.tools:
             return Parts((answer or "") if chat.constraint else text, reasoning)
-        text, calls = read_calls(text) if is_whole else (_before(text, CALL_START, False), [])
+        text, calls = (
+            read_calls(text, chat.tools.names) if is_whole else (_before(text, CALL_START, False), [])
+        )
         calls = calls if chat.tools.parallel else calls[:1]
         return Parts("" if chat.constraint else kept + text, reasoning, tool_calls=calls)
 
@@ -117,7 +119,8 @@ class Layout:
             scored = ()
         if isinstance(reply, Answered):
             free, scored, answer = free[:-1], free[-1:], free[-1].text
-        parts = self.divide(Trajectory(free).text, self.forced(reply), answer, reply.finish_reason)
+        text = "".join(segment.shown for segment in free)
+        parts = self.divide(text, self.forced(reply), answer, reply.finish_reason)
         logprobs = [entry for segment in scored for entry in segment.details.get("logprobs", ())]
         return parts._replace(logprobs=self.shown(logprobs, True)) if logprobs else parts
 

@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal, cast
 from pydantic import Discriminator, Field, Tag, model_validator
 
 from sys3.core.types import FinishReason, Message
-from sys3.serving.protocol import Answer, Chat, Parts, Tools, refusal, short
+from sys3.serving.client_tools import call_schema, kept_as_text, with_tools, written_call
+from sys3.serving.protocol import Answer, Chat, ClientTools, Parts, refusal, short
 from sys3.serving.steps import Ask
-from sys3.serving.tool_calls import as_text, call_schema, with_tools, written_call
 from sys3.serving.wire.envelope import Choices
 from sys3.serving.wire.request import LEAST_ANSWER_TOKENS, Body, Front, Wire, one_of, thinks_again, validated
 from sys3.tasks.grading.language import language_of
@@ -69,8 +69,8 @@ class _Message(Wire):
         if self.tool_calls:
             calls = [written_call(call.function.name, call.function.arguments) for call in self.tool_calls]
             text = "\n".join([text, *calls] if text else calls)
-        turn = Message(role=role, content=as_text(text) if role == "tool" else text)
-        return cast(Message, {**turn, "name": as_text(self.name)}) if self.name else turn
+        turn = Message(role=role, content=kept_as_text(text) if role == "tool" else text)
+        return cast(Message, {**turn, "name": kept_as_text(self.name)}) if self.name else turn
 
 
 class _TemplateKwargs(Wire):
@@ -142,7 +142,7 @@ def _mode(body: ChatBody, front: Front, begun_in: str | None) -> str | None:
     return plain[-1].name if len(plain) < len(modes) else None
 
 
-def _tools(body: ChatBody, front: Front) -> tuple[Tools | None, dict[str, Any]]:
+def _tools(body: ChatBody, front: Front) -> tuple[ClientTools | None, dict[str, Any]]:
     """How calls are read, and what constrains the answer."""
     constraint: dict[str, Any] = {}
     if body.response_format:
@@ -151,15 +151,18 @@ def _tools(body: ChatBody, front: Front) -> tuple[Tools | None, dict[str, Any]]:
         constraint["structured_outputs"] = body.structured_outputs
     front.check_engine(*constraint)
     choice, functions = body.tool_choice, [tool.function for tool in body.tools or ()]
-    if choice in ("none", "auto"):
-        return Tools(False, body.parallel_tool_calls) if functions and choice == "auto" else None, constraint
+    names = frozenset(function.name for function in functions)
+    if choice == "none" or (choice == "auto" and not functions):
+        return None, constraint
+    if choice == "auto":
+        return ClientTools(names, False, body.parallel_tool_calls), constraint
     if isinstance(choice, _Tool):
         functions = [function for function in functions if function.name == choice.function.name]
     if not functions:
         raise refusal("tool_choice", "asks for a tool that 'tools' does not hold.")
     front.check_engine("tool_choice")
     schema = call_schema([function.model_dump() for function in functions])
-    return Tools(True, False), {"structured_outputs": {"json": schema}}
+    return ClientTools(names, True, False), {"structured_outputs": {"json": schema}}
 
 
 def read_chat(body: ChatBody, front: Front) -> Chat:

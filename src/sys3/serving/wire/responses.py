@@ -7,14 +7,14 @@ from typing import Any, Literal
 from pydantic import Field
 
 from sys3.core.types import FinishReason
-from sys3.serving.protocol import Answer, ApiError, Chat, Parts, ToolCall, refusal, short
+from sys3.serving.protocol import Answer, ApiError, Chat, ClientCall, Parts, refusal, short
 from sys3.serving.wire.chat import ChatBody, read_chat
 from sys3.serving.wire.envelope import Envelope, event
 from sys3.serving.wire.request import Body, Wire, validated
 
 _NEEDS_A_STORE = ("previous_response_id", "conversation", "background", "prompt")
 _ECHOED: dict[str, Any] = {
-    **dict.fromkeys(["instructions", "metadata", "max_output_tokens", "max_tool_calls", "reasoning", "text"]),
+    **dict.fromkeys(["instructions", "metadata", "max_tool_calls", "reasoning", "text"]),
     **dict.fromkeys(["previous_response_id", "top_logprobs", "user"]),
     "background": False,
     "parallel_tool_calls": True,
@@ -98,7 +98,7 @@ def _part(kind: str, parts: Parts) -> dict[str, Any]:
     return {"type": _PART_TYPES[kind], "text": parts.text, "annotations": [], "logprobs": parts.logprobs}
 
 
-def _call_item(call: ToolCall) -> dict[str, Any]:
+def _call_item(call: ClientCall) -> dict[str, Any]:
     item = {"id": f"fc_{call.id}", "type": "function_call", "status": "completed", "call_id": call.id}
     return item | {"name": call.name, "arguments": call.arguments}
 
@@ -141,7 +141,7 @@ class ModelResponse(Envelope):
         return f"{'rs' if kind == 'reasoning' else 'msg'}_{self._suffix}"
 
     def _response(self, status: str, **values: Any) -> dict[str, Any]:
-        sampling = self.front.rules.sampling | self.chats[0].sampling
+        ask, sampling = self.chats[0].ask, self.front.rules.sampling | self.chats[0].sampling
         return {
             "id": self.id,
             "object": "response",
@@ -154,6 +154,8 @@ class ModelResponse(Envelope):
             "usage": None,
             "temperature": sampling["temperature"],
             "top_p": sampling["top_p"],
+            "max_output_tokens": ask.max_tokens
+            or self.front.rules.setup.regulator.max_reply_tokens + ask.answer_tokens,
             **self._echoed,
             **values,
         }

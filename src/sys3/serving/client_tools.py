@@ -7,16 +7,16 @@ model's server needs no tool parser and an export needs no new template.
 import json
 import re
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from pydantic_core import from_json
 
-from sys3.core.prompts import PRICE_LABEL, inert
+from sys3.core.prompts import INERT_PRICE_LABEL, PRICE_LABEL, inert
 from sys3.core.types import Message
-from sys3.serving.protocol import ToolCall
+from sys3.serving.protocol import ClientCall
 
 CALL_START, CALL_END = "<tool_call>", "</tool_call>"
 _TOOL_TAGS = re.compile(r"<(?=/?(?:tool_call|tool_response|tools)>)")
@@ -34,9 +34,9 @@ def template_shows_tools(export: Path) -> bool:
     )
 
 
-def as_text(text: str) -> str:
+def kept_as_text(text: str) -> str:
     """Unable to open a turn, a call or a result, or to name a price."""
-    return _TOOL_TAGS.sub("< ", inert(text)).replace(PRICE_LABEL, "Token cost -")
+    return _TOOL_TAGS.sub("< ", inert(text)).replace(PRICE_LABEL, INERT_PRICE_LABEL)
 
 
 def _dump(value: Any) -> str:
@@ -45,7 +45,7 @@ def _dump(value: Any) -> str:
 
 def written_call(name: str, arguments: str) -> str:
     """An earlier call, as the model would have written it."""
-    call = as_text(f'{{"name": {_dump(name)}, "arguments": {arguments or "{}"}}}')
+    call = kept_as_text(f'{{"name": {_dump(name)}, "arguments": {arguments or "{}"}}}')
     return f"{CALL_START}\n{call}\n{CALL_END}"
 
 
@@ -53,7 +53,7 @@ def with_tools(
     messages: list[Message], tools: Sequence[Mapping[str, Any]], template_shows_them: bool
 ) -> tuple[list[Message], dict[str, Any]]:
     """The chat and the template's arguments that put the tools and their results before the model."""
-    lines = [as_text(_dump(tool)) for tool in tools]
+    lines = [kept_as_text(_dump(tool)) for tool in tools]
     if template_shows_them:
         return messages, {"tools": [json.loads(line) for line in lines]} if tools else {}
     chat: list[Message] = []
@@ -108,21 +108,22 @@ def call_schema(functions: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     }
 
 
-def read_call(text: str) -> ToolCall | None:
+def read_call(text: str, names: Container[str]) -> ClientCall | None:
     with suppress(ValueError):
         match from_json(text):
-            case {"name": str(name), **rest} if isinstance(arguments := rest.get("arguments", {}), dict):
-                return ToolCall(f"call_{uuid.uuid4().hex}", name, _dump(arguments))
+            case {"name": str(name), **rest} if name in names:
+                if isinstance(arguments := rest.get("arguments", {}), dict):
+                    return ClientCall(f"call_{uuid.uuid4().hex}", name, _dump(arguments))
     return None
 
 
-def read_calls(text: str) -> tuple[str, list[ToolCall]]:
-    """The text without its calls, and the calls. One that is malformed stays in the text."""
+def read_calls(text: str, names: Container[str]) -> tuple[str, list[ClientCall]]:
+    """The text without its calls, and the calls. One that is malformed, or not the client's, stays in the text."""
     rest, *openings = text.split(CALL_START)
     calls = []
     for opened in openings:
         inside, _, after = opened.partition(CALL_END)
-        if call := read_call(inside):
+        if call := read_call(inside, names):
             calls.append(call)
             rest += after if after.strip() else ""
         else:
