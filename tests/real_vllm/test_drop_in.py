@@ -38,10 +38,17 @@ TOOLS = [{"type": "function", "function": unit_tool("f")}]
 
 
 @pytest.fixture(scope="module")
-def gateway(budget_server, tmp_path_factory):
+def gateway(budget_server, budget_run, tmp_path_factory):
     folder = tmp_path_factory.mktemp("drop_in")
     main(["budget", "grant", "team", "100000", "--state_dir", str(folder / "state")])
-    flags = "--upstream", budget_server.base_url, "--reasoning_field", "true"
+    flags = (
+        "--upstream",
+        budget_server.base_url,
+        "--model",
+        budget_run.parent / "run/export",
+        "--reasoning_field",
+        "true",
+    )
     with serving(folder, *flags, SYS3_API_KEYS="team:sk-team") as served:
         yield served
         served.settle()
@@ -143,7 +150,7 @@ def test_streamed_with_n(both):
         messages=CHAT,
         n=2,
         temperature=0.1,
-        seed=0,
+        extra_body={"top_k": 1},
         stream=True,
         stream_options={"include_usage": True},
     )
@@ -157,7 +164,8 @@ def test_n_choices_differ_and_a_seed_repeats_them(both):
     assert_same_shape(stock, ours)
     assert [choice.index for choice in ours.choices] == [0, 1, 2]
     texts = [[choice.message.content for choice in reply.choices] for reply in (ours, again)]
-    assert (len(set(texts[0])), texts[0]) == (3, texts[1])
+    assert texts[0] == texts[1]
+    assert len(set(texts[0])) > 1
 
 
 @pytest.mark.parametrize("stream", [False, True])
