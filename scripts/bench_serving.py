@@ -5,6 +5,7 @@
 report   Do stock vLLM, the gateway and its streams match the run's report?
 think    Does think-or-answer pay, beside the single pass that each of its requests begins with?
 shift    Does the allowance hold a target when traffic turns from easy to hard?
+router   Do the saved routers, in front of the run's untrained model (a folder), match their report?
 """
 
 import argparse
@@ -13,6 +14,7 @@ import json
 import random
 import tempfile
 from collections import Counter, defaultdict
+from contextlib import nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,6 +28,7 @@ from sys3.core.storage import read_json
 from sys3.core.utility import utility
 from sys3.data.outcomes.table import read_outcomes
 from sys3.data.problems.snapshot import saved_problems
+from sys3.eval.saved_router import SavedRouter
 from sys3.serving.child import vllm_child
 from sys3.serving.store import open_store
 from sys3.tasks.grading.graders import grade
@@ -48,9 +51,9 @@ def interval(values):
 
 
 class Bench:
-    def __init__(self, run, split, count, scratch, paths):
-        self.run, self.scratch, self.paths = run, scratch, paths
-        self.export = (run / "export").absolute()
+    def __init__(self, run, split, count, scratch, paths, scored):
+        self.run, self.scratch, self.paths, self.scored = run, scratch, paths, scored
+        self.model = self.export = (run / "export").absolute()
         self.regulator = Regulator.load(self.export)
         self.pool = saved_problems(RunFolder(run), split)
         self.problems = random.Random(0).sample(self.pool, min(count, len(self.pool)))
@@ -69,7 +72,7 @@ class Bench:
         messages = problem.messages
         options = {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
         reply = await client.chat.completions.create(
-            model=str(self.export), messages=messages, extra_body=body, **options
+            model=str(self.model), messages=messages, extra_body=body, **options
         )
         if stream:
             *chunks, reply = [chunk async for chunk in reply]
@@ -133,6 +136,28 @@ class Bench:
                     show(
                         price, path, values.mean(0), f", {np.max(abs(values.mean(0) - expected) / error):.1f}"
                     )
+
+    def router(self, stock):
+        report, saved = read_json(self.scored / "report.json"), SavedRouter.load(self.scored)
+        print("\npolicy         price  report: accuracy, tokens | served | misses in standard errors")
+        for name in saved.routers:
+            flags = "--router", self.scored, "--policy", name
+            with gateway(stock, self.model, self.scratch / name, *flags) as (url, _):
+                results = self.ask(url, self.problems, sys3={"price": saved.headline_price})
+            stated = next(row for row in report["prices"] if row["price"] == saved.headline_price)[
+                "policies"
+            ][name]
+            values = np.array([[result.correct, result.tokens] for result in results], float)
+            errors = np.maximum(values.std(0), len(values) ** -0.5) / np.sqrt(len(values))
+            served, misses = (
+                values.mean(0),
+                abs(values.mean(0) - (stated["accuracy"], stated["tokens"])) / errors,
+            )
+            print(
+                f"{name:<14} {saved.headline_price:<6g} {stated['accuracy']:.4f} {stated['tokens']:.2f} | "
+                f"{served[0]:.4f} {served[1]:.2f} | {misses[0]:.1f} {misses[1]:.1f}",
+                flush=True,
+            )
 
     def think(self, stock):
         print("\nprice     single pass: accuracy, tokens, utility | think-or-answer | paired gain | stops")
@@ -209,15 +234,24 @@ class Bench:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("run", type=Path)
-    parts = ["report", "think", "shift"]
+    parts = ["report", "think", "shift", "router"]
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--split", choices=["validation", "test"], default="test")
     parser.add_argument("--problems", type=int, default=600)
     paths = ["stock", "gateway", "streamed"]
     parser.add_argument("--paths", nargs="+", choices=paths, default=paths)
+    parser.add_argument("--scored", type=Path, help="the routers' report, if not the run's own")
+    parser.add_argument("--untrained_url", help="a vLLM server that already runs the untrained model")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        bench = Bench(args.run, args.split, args.problems, Path(scratch), args.paths)
-        with vllm_child(bench.export, KEY, VLLM_FLAGS | {"dtype": "auto"}) as stock:
-            for part in args.parts:
-                getattr(bench, part)(stock)
+        bench = Bench(args.run, args.split, args.problems, Path(scratch), args.paths, args.scored or args.run)
+        flags = VLLM_FLAGS | {"dtype": "auto"}
+        if of_export := [part for part in args.parts if part != "router"]:
+            with vllm_child(bench.export, KEY, flags) as stock:
+                for part in of_export:
+                    getattr(bench, part)(stock)
+        if "router" in args.parts:
+            untrained = SavedRouter.load(bench.scored).solver.model_name_or_path
+            bench.model, url = Path(untrained), args.untrained_url
+            with nullcontext(url) if url else vllm_child(bench.model, KEY, flags) as stock:
+                bench.router(stock)

@@ -62,7 +62,7 @@ class SavedRouter(Settings):
 
     def save(self, folder: Path) -> None:
         values = self.model_dump() | {
-            "solver": without_credentials(self.solver.model_dump(mode="json", include=STORED_KEYS))
+            "solver": without_credentials(self.solver.model_dump(include=STORED_KEYS))
         }
         write_text(
             folder / ROUTER_FILE, json.dumps({"format": FORMAT, "digest": fingerprint(values), **values})

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from sys3.core.errors import UserError
@@ -37,7 +38,11 @@ class Solver(EngineSettings):
 
     @classmethod
     def of(cls, recipe: Mapping[str, Any]) -> "Solver":
-        return validate(cls, {key: value for key, value in recipe.items() if key in cls.model_fields})
+        solver = validate(cls, {key: value for key, value in recipe.items() if key in cls.model_fields})
+        # It is served from another working folder.
+        if solver.model_name_or_path and (folder := Path(solver.model_name_or_path)).is_dir():
+            return solver.model_copy(update={"model_name_or_path": str(folder.absolute())})
+        return solver
 
     def with_columns_of(self, tasks: Sequence[Task]) -> "Solver":
         """A collected table records the `system`, `lang` and `task` that each problem was asked with."""
