@@ -17,6 +17,7 @@ from sys3.eval.evaluation import evaluate
 from sys3.eval.page import write_report
 from sys3.eval.regression.harms import Pair, add_regression, judged
 from sys3.eval.settings import HarnessSettings
+from sys3.eval.summary import regression_text
 from sys3.eval.terminal import print_report
 from sys3.tasks.scorer import load_scorer
 from sys3.tasks.settings import TaskSettings
@@ -82,7 +83,7 @@ def test_the_page_in_a_browser(browser, folder, report, width, height):
     assert page.locator(".verdict").first.inner_text() == report["training_verdict"]["text"]
     assert page.locator(".opening").inner_text() == report["recommendation"]["opening"]
     assert page.locator(".advice").inner_text() == report["recommendation"]["text"]
-    assert page.locator(".regression.regressed").inner_text() == report["regression"]["text"]
+    assert page.locator(".regression.regressed").inner_text() == regression_text(report)
     bottom = 0
     for part in ("h1", ".opening", ".advice", ".regression", "#summary table"):
         box = page.locator(part).bounding_box()

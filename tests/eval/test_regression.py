@@ -13,6 +13,7 @@ from sys3.engines.local import load_tokenizer
 from sys3.engines.transformers import TransformersEngine
 from sys3.eval.regression.harms import Pair, judged
 from sys3.eval.regression.prompts import CHECKED, REPLAYED, general_prompts
+from sys3.eval.summary import regression_text
 from sys3.pipeline.regression import replay_prompts
 from sys3.tasks.scorer import load_scorer
 from sys3.tasks.settings import TaskSettings
@@ -124,14 +125,15 @@ def test_a_toy_is_not_checked_and_own_prompts_are_asked_once(sft_run, tmp_path, 
     ):
         main(["regression", str(run), *keys])
         printed = capsys.readouterr().out
-        assert printed.startswith("Other prompts were not checked") and why in printed
+        assert printed.startswith("The trained model was not checked") and why in printed
     assert not (run / "general_replies").exists()
 
     own = ["--regression_data", write_prompts(tmp_path / "own.jsonl", [f"Hi {n}" for n in range(24)])]
     main(["eval", *flags, *own, "--policies=[]", "--routing_k=1"])
-    found = json.loads((run / "report.json").read_text())["regression"]
+    report = json.loads((run / "report.json").read_text())
+    found = report["regression"]
     assert (found["model"], found["prompts"], "wrong" in found["harms"]) == ("sft", 24, False)
-    assert capsys.readouterr().out.splitlines()[2] == found["text"]
+    assert capsys.readouterr().out.splitlines()[2] == regression_text(report)
     monkeypatch.delattr(TransformersEngine, "load")
     main(["regression", str(run), *own])
     assert capsys.readouterr().out.splitlines()[0] == found["text"]

@@ -56,6 +56,13 @@ def remarks(report: Report) -> list[str]:
     ]
 
 
+def regression_text(report: Report) -> str:
+    needs_no_training = report["recommendation"]["kind"] in ("ship_router", "ship_rule", "set_budget")
+    return report["regression"]["text"] + (
+        " The advice does not use that model." if needs_no_training else ""
+    )
+
+
 def harm_grid(regression: Regression) -> Grid:
     rows = [
         [

@@ -133,7 +133,7 @@ def _print_summary(report: Report) -> None:
     say(report["recommendation"]["opening"])
     say(report["recommendation"]["text"])
     if regression := report.get("regression"):
-        say(regression["text"])
+        say(summary.regression_text(report))
     say()
     if subject := summary.subject_text(report):
         say(subject)

@@ -41,7 +41,9 @@ def replay_rows(
     room = min(_room(modes[-1]), LONGEST_REPLY)
     rollouts = plain_rollouts(settings.model_name_or_path, problems, room)
     if unfit := why_unfit(settings.model_name_or_path, rollouts, settings):
-        raise UserError(f"replay_share cannot be used: {unfit}. Give other prompts as replay_data.")
+        raise UserError(
+            f"replay_share cannot be used with this model: {unfit}. Give other prompts as replay_data."
+        )
     identity = fingerprint("replay", model_identity(str(settings.model_name_or_path)))
     with PartialState().main_process_first():
         replies = stored_replies(

@@ -42,7 +42,7 @@ class Pair(NamedTuple):
 
 
 def not_checked(why: str) -> Regression:
-    text = f"Other prompts were not checked: {why.rstrip('.')}."
+    text = f"The trained model was not checked outside its task: {why.rstrip('.')}."
     return Regression(kind="not_checked", text=text, prompts=0, harms={}, examples=[])
 
 

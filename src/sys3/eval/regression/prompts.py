@@ -54,7 +54,7 @@ def why_unfit(model: object, rollouts: Sequence[Rollout], settings: EngineSettin
         text = rollout.messages[-1]["content"]
         # Some tokenizers use one token for unknown text and for the end of a turn, so the text is read alone.
         if tokenizer.unk_token_id in tokenizer.encode(text, add_special_tokens=False):
-            return f"the model's tokenizer cannot spell {text[:60]!r}"
+            return f"its tokenizer cannot spell every prompt, such as {text[:60]!r}"
         if len(ids) > settings.max_prompt_tokens:
             return f"{text[:60]!r} has {len(ids):,} tokens, past max_prompt_tokens = {settings.max_prompt_tokens}"
         if len(ids) + rollout.longest > context:
