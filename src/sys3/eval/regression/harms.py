@@ -23,6 +23,8 @@ RELATED = 0.2
 SUSPICIOUS = 0.1
 """A harm this far past what is allowed does not pass, even where it could be chance."""
 WEAKEST_BASE = 0.25
+SHORTEST_LOOP = 24
+"""In characters, so that a million's zeros are no loop."""
 SHOWN, SHOWN_CHARACTERS = 5, 400
 HARMS = {
     "wrong": "wrong answers",
@@ -56,8 +58,9 @@ def _words(text: str) -> list[str]:
 
 
 def _is_garbled(reply: Trajectory) -> bool:
-    text = _MODE_TOKEN.sub("", _text(reply)).strip()
-    return not text or any(len(found[0]) >= 24 for found in _LOOP.finditer(text))
+    text = _text(reply)
+    loops = any(len(found[0]) >= SHORTEST_LOOP for found in _LOOP.finditer(text))
+    return loops or not _MODE_TOKEN.sub("", text).strip()
 
 
 def _has_drifted(pair: Pair) -> bool:

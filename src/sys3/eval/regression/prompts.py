@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sys3.core.modes import Mode
-from sys3.core.prompts import prompt_ids
+from sys3.core.prompts import inert, prompt_ids
 from sys3.core.regulator import Regulator
 from sys3.core.storage import fingerprint
 from sys3.core.types import Problem
@@ -50,11 +50,16 @@ def why_unfit(model: object, rollouts: Sequence[Rollout], settings: EngineSettin
     """Why the model's tokenizer or context cannot take these prompts. Loads no weights."""
     tokenizer = load_tokenizer(model, settings)
     context = load_model_config(model, settings).get_text_config().max_position_embeddings
+
+    def can_spell(text: str) -> bool:
+        # Some tokenizers end a turn with their token for unknown text, so it is read with no template.
+        return tokenizer.unk_token_id not in tokenizer.encode(inert(text), add_special_tokens=False)
+
     for rollout, ids in zip(rollouts, prompt_ids(tokenizer, (r.prompt for r in rollouts)), strict=True):
         text = rollout.messages[-1]["content"]
-        # Some tokenizers use one token for unknown text and for the end of a turn, so the text is read alone.
-        if tokenizer.unk_token_id in tokenizer.encode(text, add_special_tokens=False):
-            return f"its tokenizer cannot spell every prompt, such as {text[:60]!r}"
+        if not can_spell(text):
+            unknown = (word for word in text.split() if not can_spell(word))
+            return f"its tokenizer cannot spell {next(unknown, text)[:60]!r}, which a prompt holds"
         if len(ids) > settings.max_prompt_tokens:
             return f"{text[:60]!r} has {len(ids):,} tokens, past max_prompt_tokens = {settings.max_prompt_tokens}"
         if len(ids) + rollout.longest > context:
