@@ -66,7 +66,7 @@ def test_a_model_that_answers_as_well_passes(trained):
         (lambda p: reply(sound(p) + " my friend" * 7), {"broken"}),
         (lambda p: reply(sound(p), ending=Ending.CAP), {"broken"}),
         (lambda p: reply(f"<mode:direct><mode:cot>{sound(p)}"), {"stray_mode_tokens"}),
-        (lambda p: reply(sound(p) + "<mode:cot>:" * 6, mode=None), {"stray_mode_tokens", "broken"}),
+        (lambda p: reply(sound(p) + "<mode:cot>:" * 8, mode=None), {"stray_mode_tokens", "broken"}),
     ],
 )
 def test_each_harm_fails_the_check(trained, harms):

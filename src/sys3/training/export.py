@@ -18,7 +18,8 @@ from sys3.training.settings import TrainingSettings
 
 SAMPLING_KEYS = ("temperature", "top_p", "top_k")
 _DEFAULT_PRICES = re.compile(r'(sys3 = namespace\(price=|"medium": )[^,]+')
-"""Where `regulator_template` writes the headline price: once as the default, and twice among the efforts."""
+"""Where `regulator_template` writes the headline price: as the default, and among the efforts."""
+_BASE_TEMPLATE_FOLLOWS = "{%- with messages = sys3.messages"
 
 
 def scored_as(identity: str | None, settings: TrainingSettings) -> str:
@@ -82,9 +83,9 @@ def _set_default_price(export: Path, regulator: Regulator) -> None:
     """For a request that names no price, or a medium effort: in the template for vLLM, and the manifest for sys3."""
     path = export / "chat_template.jinja"
     before = path.read_bytes().decode()
-    after = _DEFAULT_PRICES.sub(
-        lambda found: found[1] + json.dumps(regulator.headline_price), before, count=3
-    )
+    own, mark, base = before.partition(_BASE_TEMPLATE_FOLLOWS)
+    own = _DEFAULT_PRICES.sub(lambda found: found[1] + json.dumps(regulator.headline_price), own)
+    after = own + mark + base
     if after != before:
         write_text(path, after)
     if regulator != Regulator.load(export):
