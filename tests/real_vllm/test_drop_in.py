@@ -31,7 +31,12 @@ class Verdict(BaseModel):
 
 def unit_tool(name):
     unit = {"type": "object", "properties": {"of": {"enum": ["kg", "m"]}}, "required": ["of"]}
-    return {"name": name, "strict": True, "parameters": unit | {"additionalProperties": False}}
+    return {
+        "name": name,
+        "description": "Sets it.",
+        "parameters": unit | {"additionalProperties": False},
+        "strict": True,
+    }
 
 
 TOOLS = [{"type": "function", "function": unit_tool("f")}]

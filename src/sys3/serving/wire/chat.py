@@ -20,8 +20,11 @@ _THE_TEMPLATES_OWN |= {"add_generation_prompt", "continue_final_message"}
 
 
 class _Function(Wire):
+    """The model reads these keys in this order, as it does from vLLM."""
+
     name: str = Field(min_length=1)
     arguments: str = ""
+    description: str | None = None
     parameters: dict[str, Any] | None = None
 
 
