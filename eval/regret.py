@@ -170,8 +170,8 @@ def main(argv: Sequence[str]) -> None:
         report["notes"] += round_notes(settings, run) if run and is_later_round else []
         before = scored(*previous, problems) if previous else []
         write_per_problem(output, [*before, *checkpoints], problems)
-        if run and previous:
-            add_comparison(report, previous, run, output)
+        if run and previous and model:
+            add_comparison(report, previous, model.name, run, output)
         if model:
             price = report["recommendation"]["model_price"]
             if price is None:

@@ -60,7 +60,7 @@ def gain_word(gain: Gain | None) -> str:
 
 
 def source_sentence(source: str, paired: Mapping[str, Any]) -> str:
-    """Of the last model against the previous one."""
+    """Of the export against the previous one."""
     gain = f", utility {gain_text(paired['gain'])}" if paired["gain"] else ""
     return (
         f"Against the previous model, on {source}: {gain_word(paired['gain'])}{gain}; "

@@ -270,7 +270,7 @@ class Report(TypedDict):
     """Per checkpoint, a fingerprint of its weights and sampling."""
     table_of: NotRequired[TableOf]
     previous: NotRequired[dict[str, Any]]
-    """The trained model that the run started from: its `identity`, and the last model against it by source."""
+    """The trained model that the run started from: its `identity`, and the export against it by source."""
 
 
 def table_of(report: Report) -> TableOf:

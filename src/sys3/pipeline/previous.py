@@ -57,16 +57,14 @@ def round_notes(settings: EvalSettings, run: RunFolder) -> list[str]:
     return notes if seen.complete else [*notes, incomplete_record("the previous model")]
 
 
-def add_comparison(report: Report, previous: Previous, run: RunFolder, output: Path) -> None:
-    """The last model against the previous one, from the figures per problem in `output`."""
+def add_comparison(report: Report, previous: Previous, shipped: str, run: RunFolder, output: Path) -> None:
+    """The model `shipped` against the previous one, from the figures per problem in `output`."""
     report["previous"] = {
         "identity": previous.candidate.identity,
         "headline_price": previous.settings.headline_price,
         "caveats": [] if seen_before(run).complete else [incomplete_record("the previous model")],
     }
-    models = (
-        ScoredModel.of_report(name or "the last model", report, output, name) for name in (PREVIOUS, None)
-    )
+    models = (ScoredModel.of_report(name, report, output, name) for name in (PREVIOUS, shipped))
     report["previous"]["sources"] = compare_by_source(*models)
 
 

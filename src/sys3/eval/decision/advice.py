@@ -166,4 +166,4 @@ class Wording:
             ask = f"send the price {price:g} with each request"
             return f"Ship the trained model: serve it ({name}) with {server} and {ask}."
         used = shares_text({mode: share for mode, share in shares.items() if share})
-        return f"Ship {self._subject}: put it in front of the untrained model, at price {price:g} (it uses {used})."
+        return f"Ship {self._subject}: put it in front of the model as it is, at price {price:g} (it uses {used})."
