@@ -21,8 +21,8 @@ temperature: 0.7
 generate_batch_size: 256
 collect_batch_size: 2048
 max_prompt_tokens: 128
-k: 4
-routing_k: 2
+k: 2
+routing_k: 1
 checkpoint_problems: 300
 mode_loss_weight: 0.2
 
