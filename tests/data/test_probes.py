@@ -8,7 +8,7 @@ from tiny import MODES, PRICES, ScriptedEngine
 from sys3.cli import main
 from sys3.core.errors import UserError
 from sys3.core.types import Failure, Problem
-from sys3.data.outcomes import journal, verdicts
+from sys3.data.outcomes import journal
 from sys3.data.outcomes.collection import collect
 from sys3.data.outcomes.table import read_outcomes
 from sys3.pipeline.demo.solver import build_tokenizer
@@ -104,7 +104,7 @@ def test_new_places_sample_the_probed_mode_again_and_fewer_cost_nothing(run, cap
 def test_a_newer_grader_changes_probes_and_answers_only_on_request(run, monkeypatch):
     rows = run()
     monkeypatch.setattr(GoldScorer, "scores", lambda self, attempts: [True] * len(attempts))
-    monkeypatch.setattr(verdicts, "extract_answer", lambda *_, **__: "$1,000.00")
+    monkeypatch.setattr("sys3.rollout.scoring.extract_answer", lambda *_, **__: "$1,000.00")
     assert run() == rows
     row = run(regrade=True)[3]
     assert [(p["correct"], p["answer"]) for p in row["probes"]] == [(True, "1000")] * 2

@@ -30,6 +30,8 @@ def test_every_recipe_loads_and_its_resolved_config_reads_back(name, tmp_path):
         ("grpo: {num_generation: 4}", "unknown key 'grpo.num_generation'. Did you mean 'num_generations'?"),
         ("sft: {num_generations: 4}", "unknown key 'sft.num_generations'"),
         ("modes: [{name: cot, max_token: 3}, {name: direct, max_tokens: 3}]", "Did you mean 'max_tokens'?"),
+        ("modes: [{name: cot, max_tokens: 3}, {name: a, steps: [cot, {name: b, budgt: 3}]}]", "'budget'?"),
+        ("data: [{path: a.csv, anser: b}]", "Did you mean 'answer'?"),
         ("modes: [{name: cot, max_tokens: 3}]", "two or more modes"),
         ("modes: [{name: a, max_tokens: 3}, {name: cot, max_tokens: 3}]", "needs an instruction"),
         ("k: many", "k: Input should be a valid integer"),

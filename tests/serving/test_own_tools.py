@@ -95,7 +95,7 @@ def gateway_of(store, texts, budget=10**6, store_text=True):
     engine = Writer(texts)
     with store.transaction():
         store.append("key", None, Grant(tokens=budget))
-    cues = asyncio.run(_cues(engine, REGULATOR))
+    cues = asyncio.run(_cues(engine, REGULATOR.modes, REGULATOR.task))
     return Gateway(Rules(with_tool_schemas(SETUP, True)), store, engine, cues, store_text)
 
 

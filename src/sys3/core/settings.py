@@ -75,13 +75,14 @@ class FolderSettings(Settings):
 S = TypeVar("S", bound=Settings)
 
 
-def _keys_within(annotation: Any) -> Iterable[str]:
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+def _keys_within(annotation: Any, enclosing: tuple[type, ...] = ()) -> Iterable[str]:
+    # A plan's steps are modes, so a model can hold itself.
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel) and annotation not in enclosing:
         for name, field in annotation.model_fields.items():
             yield name
-            yield from _keys_within(field.annotation)
+            yield from _keys_within(field.annotation, (*enclosing, annotation))
     for argument in get_args(annotation):
-        yield from _keys_within(argument)
+        yield from _keys_within(argument, enclosing)
 
 
 def validate(cls: type[S], values: Mapping[str, Any]) -> S:
