@@ -93,5 +93,5 @@ def test_the_report_gives_endings_and_both_ways_of_serving(capsys):
     print_report(report)
     for text in (capsys.readouterr().out, render_page(report)):
         assert "grpo:stock is the same model on stock vLLM" in text
-        assert f"as it did in {scores['grpo']['mode_share']['cot']:.0%} of the replies" in text
+        assert f"as it did in {scores['grpo']['mode_share']['cot']:.1%} of the replies" in text
         assert "How replies ended" in text and "grpo:stock, own choice" in text

@@ -113,7 +113,7 @@ def serving_notes(plays: Mapping[str, CheckpointPlay]) -> list[str]:
     for name, play in plays.items():
         if stock := plays.get(name + STOCK):
             ended = scores.endings(play.free.samples["outcome"])
-            how_often = f", as it did in {ended['forced']:.0%} of the replies" if ended else ""
+            how_often = f", as it did in {ended['forced']:.1%} of the replies" if ended else ""
             gateway, bare = (
                 f"{served.success.mean():.1%} on {served.tokens.mean():,.0f} tokens"
                 for served in (play.end_to_end, stock.end_to_end)
