@@ -81,6 +81,15 @@ def test_every_cell_gets_k_different_graded_samples(run, tmp_path):
     }
 
 
+def test_a_misspelt_tool_is_refused_before_any_sample(run, server, tmp_path):
+    (tmp_path / "staff.py").write_text("def extension(name: str) -> int: ...")
+    shown = {"question": "Eve's?", "reply": '<<extention("Eve")=4>> 4'}
+    mode = {"name": "ask", "max_tokens": 9, "tools": ["staff.py:extention"], "examples": [shown]}
+    with pytest.raises(UserError, match="Did you mean 'extension'"):
+        run(modes=[*MODES, mode])
+    assert not server.calls and not (tmp_path / "run").exists()
+
+
 def test_a_copied_finished_run_starts_no_engine_and_keeps_its_bytes(run, tmp_path):
     run()
     shutil.copytree(tmp_path / "run", tmp_path / "copy")

@@ -224,3 +224,9 @@ def test_both_intervals_cover_the_truth_with_skewed_lengths():
         change = paired_change(routed * (rng.binomial(4, 0.86, 400) - rng.binomial(4, 0.9, 400)) / 4)
         covered.append([saved["low"] <= 0.45 <= saved["high"], change["low"] <= -0.02 <= change["high"]])
     assert np.mean(covered, axis=0) == pytest.approx([0.95, 0.95], abs=0.025)
+
+
+@pytest.mark.parametrize("differences", [[-0.7], [1.0], [-1.0, -1.0]])
+def test_a_change_in_accuracy_is_never_given_as_more_than_a_hundred_points(differences):
+    change = paired_change(np.array(differences))
+    assert -1 <= change["low"] <= change["mean"] <= change["high"] <= 1

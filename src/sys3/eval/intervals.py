@@ -42,9 +42,9 @@ def bounds(differences: np.ndarray) -> tuple[float, float]:
 
 
 def paired_change(differences: np.ndarray) -> Interval:
-    """Where no problem differs, the interval still allows for a rare one that would."""
+    """Of a share. Where no problem differs, the interval still allows for a rare one that would."""
     mean, (low, high) = float(differences.mean()), bounds(differences)
-    return Interval(mean=mean, low=min(low, mean), high=max(high, mean))
+    return Interval(mean=mean, low=max(min(low, mean), -1.0), high=min(max(high, mean), 1.0))
 
 
 def share_saved(tokens: np.ndarray, baseline: np.ndarray) -> Interval:

@@ -47,7 +47,7 @@ def test_a_column_that_differs_between_samples_is_hidden_from_policies():
     rows = [
         Outcome("p", "a", True, 1, extra={"topic": "sums", "reward": 1}),
         Outcome("p", "b", False, 9, extra={"topic": "sums", "reward": 0}),
-        Outcome("q", "a", True, 1, extra={"topic": "rates", "reward": 1}),
+        Outcome("q", "a", True, 1, extra={"topic": "rates", "reward": 1, "tool_calls": 2}),
     ]
     assert [task.columns for task in Table.from_outcomes(rows).tasks] == [
         {"topic": "sums"},

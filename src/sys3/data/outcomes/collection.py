@@ -11,6 +11,7 @@ from sys3.core.errors import UserError
 from sys3.core.progress import note, progress_bar, warn
 from sys3.core.regulator import Regulator
 from sys3.core.run_folder import RunFolder
+from sys3.core.tools import load_tool
 from sys3.core.types import Failure, Problem
 from sys3.data.outcomes.adaptive import Tally, next_mode
 from sys3.data.outcomes.identity import ladders_of, prompt_keys, request_seed, shard_of, solver_key
@@ -235,6 +236,9 @@ def check_collectable(settings: CollectSettings, problems: Sequence[Problem]) ->
                 f"{settings.model_name_or_path} has the modes {', '.join(known)}, and none named '{added[0]}'. "
                 "To add a mode, start from the base model."
             )
+    for step in (step for mode in settings.modes for step in mode.each_step):
+        for tool in step.tools:
+            load_tool(tool.name)
     return settings.output_dir
 
 

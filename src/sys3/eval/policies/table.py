@@ -154,7 +154,8 @@ def _tasks(outcomes: Sequence[Outcome]) -> list[Task]:
     answers: dict[str, str] = {}
     columns: dict[str, dict[str, Any]] = {}
     # A column that differs between samples, such as a reward or a latency, tells a policy the outcome.
-    per_sample = set()
+    # `tool_calls` does too, and is written only on the rows that have any.
+    per_sample = {"tool_calls"}
     for outcome in outcomes:
         known = columns.get(outcome.id)
         if known is None:
