@@ -164,6 +164,19 @@ def test_a_models_price_is_chosen_on_its_validation_figures(trained):
     assert choice(misled) == ("grpo", 0.01) and not misled["operating_point"]["holds"]
 
 
+@pytest.mark.parametrize(
+    ("accuracy", "table_of", "chosen"),
+    [(0.87, "base", "router"), (0.99, "base", "grpo"), (0.87, "previous", "grpo")],
+)
+def test_a_router_is_preferred_only_if_it_is_as_accurate_and_can_be_served(
+    trained, accuracy, table_of, chosen
+):
+    rows, model = trained
+    settings = HarnessSettings(prices=[PRICE], policies=["router"], stream_orders=1, max_accuracy_drop=0.05)
+    report = evaluate(rows, settings, [model], [logged(5, PRICE, accuracy, 550)], table_of=table_of)
+    assert choice(report)[0] == chosen
+
+
 def test_a_model_that_validation_passed_over_is_still_told_of(trained):
     rows, model = trained
     report = run(rows, [model], [logged(5, PRICE, 0.4, 550)])

@@ -163,8 +163,10 @@ def evaluate_splits(
         for checkpoint in checkpoints
     }
     last = shipped or next((name for name in reversed(replies) if not name.endswith(STOCK)), "")
+    # A trained model picks its own modes, so nothing is served in front of one.
+    outside = entrants if table_of == "base" else ()
     choice = choose(
-        splits, test, entrants, prices, (last, replies[last]) if last else None, progress, settings
+        splits, test, outside, prices, (last, replies[last]) if last else None, progress, settings
     )
     wanted = (
         (choice.option.policy, choice.option.price) if choice.option else (f"fixed:{choice.baseline}", None)

@@ -99,5 +99,4 @@ class Saver:
             advice["text"] += f" sys3 cannot serve it as it is: {saved.obstacle}"
         else:
             advice["command"] = f"sys3 serve --router {shlex.quote(str(self._folder))} --upstream URL"
-            whose = "previous" if saved.is_trained else "untrained"
-            advice["text"] += f" With the {whose} model's server at URL, run: {advice['command']}"
+            advice["text"] += f" With the untrained model's server at URL, run: {advice['command']}"

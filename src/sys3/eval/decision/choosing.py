@@ -55,6 +55,11 @@ class Option:
         """With the imagined extremes that `intervals` adds."""
         return math.sqrt((self.variance + 1 / problems) / problems)
 
+    def is_less_accurate_than(self, other: "Option") -> bool:
+        """By more than noise."""
+        noise = math.hypot(self.error(self.problems), other.error(other.problems))
+        return other.change - self.change > Z * noise
+
     def log_chance(self, drop: float, scored: int) -> float:
         """That the interval on `scored` other problems stays within the drop."""
         noise = math.hypot(self.error(self.problems), self.error(scored))
@@ -170,6 +175,8 @@ def _simplest_of_the_best(options: Sequence[Option], drop: float, scored: int) -
     best = max(options, key=worth)
     doubt = max(ALIKE, best.saved_margin)
     alike = [option for option in options if worth(option, doubt) >= worth(best)]
+    most_accurate = max(alike, key=lambda option: option.change)
+    alike = [option for option in alike if not option.is_less_accurate_than(most_accurate)]
     return max(alike, key=lambda option: (-COMPLEXITY[option.kind], worth(option)))
 
 
