@@ -52,7 +52,7 @@ PIECES = (
     *(form.format(at) for form in ("At {}:", "\nFrom {}:", "={}", "\nSo {}.") for at in range(10)),
     *(CHECK, RESTART),
 )
-INTERRUPTION = re.compile(r"(?<!So \d\.)(\nA:)")
+INTERRUPTION = re.compile(r"(?<=.)(?<!So \d\.)(\nA:)")
 """The solver learns to answer after such a cue, and not to write it."""
 
 Moves = tuple[str, ...]

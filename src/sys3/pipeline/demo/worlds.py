@@ -11,11 +11,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from sys3.pipeline.demo import overthink
 from sys3.pipeline.demo.calculator import RESULT, Calculation
 from sys3.pipeline.demo.dial import Dial
 from sys3.pipeline.demo.products import Expression
 
-Puzzle = Expression | Dial | Calculation
+Puzzle = Expression | Dial | Calculation | overthink.RestingDial
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,14 @@ WORLDS = {
         problems={"test": 1000, "validation": 300, "train": 1800},
         practice=Calculation.practice,
         appended=RESULT,
+    ),
+    "overthink": World(
+        overthink.RestingDial,
+        "demo-overthink",
+        modes=("direct", "think"),
+        pieces=overthink.PIECES,
+        appended=overthink.INTERRUPTION,
+        problems={"test": 1000, "validation": 400, "train": 1200},
     ),
 }
 
