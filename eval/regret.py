@@ -2,6 +2,7 @@
 
     python eval/regret.py --config RECIPE                   a run's sft and grpo models
     python eval/regret.py --model RUN_OR_CHECKPOINT_OR_URL  any trained models, compared in pairs
+    python eval/regret.py --config OTHER_RUN/config.yaml --model EXPORT     on another run's test problems
     python eval/regret.py --outcomes TABLE --prices P ... --output_dir D    baselines only, with no torch
 
 Baselines and the oracle come from the base model's outcome table. A trained model is scored twice on
@@ -10,6 +11,7 @@ the test problems: by its own free replies, and by its choices against its own f
 
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -40,7 +42,7 @@ from sys3.pipeline.candidates import (
     stage_results,
 )
 from sys3.pipeline.evaluation import EvalSettings
-from sys3.pipeline.loader import build_recipe, read_arguments, read_config
+from sys3.pipeline.loader import build_recipe, parse_flags, read_arguments, read_config
 from sys3.pipeline.previous import add_comparison, previous_model, round_notes, unseen_by
 from sys3.pipeline.regression import check_regression, regression_prompts
 from sys3.training.export import follow_report, scored_as
@@ -53,7 +55,10 @@ def read_settings(argv: Sequence[str]) -> tuple[EvalSettings, RunFolder | None]:
     if settings.outcomes and not settings.model:
         return settings, None
     named = [RunFolder(Path(path)) for path in (settings.output_dir, values.get("output_dir")) if path]
-    runs = [*map(enclosing_run, settings.model), *named]
+    # A run's own config asks for that run's problems, wherever the model was trained.
+    config = Path(parse_flags(argv).get("config") or "")
+    asked = RunFolder(config.parent) if config.name == "config.yaml" and settings.model else None
+    runs = [asked, *map(enclosing_run, settings.model), *named]
     run = next((run for run in runs if run and (run.path / "run.json").is_file()), None)
     if run and not values:
         settings = build_recipe(EvalSettings, read_config(str(run.config)), overrides)
@@ -73,10 +78,22 @@ def subject(settings: EvalSettings, run: RunFolder | None) -> tuple[str, str]:
         return path.name if path.is_absolute() or path.exists() else str(source)
 
     model = named(settings.model_name_or_path) if run and settings.model_name_or_path else ""
-    sources = (
-        [settings.outcomes] if settings.outcomes else [s.path for s in settings.test_data or settings.data]
-    )
-    return model, ", ".join(map(named, sources))
+    if settings.outcomes:
+        return model, named(settings.outcomes)
+
+    def data_of(recipe: EvalSettings) -> str:
+        return ", ".join(named(source.path) for source in recipe.test_data or recipe.data)
+
+    given = data = data_of(settings)
+    if run and given:
+        with suppress(UserError):
+            data = data_of(build_recipe(EvalSettings, read_config(str(run.config)), {})) or given
+    if data != given:
+        warn(
+            f"this scores the problems that the run collected, from {data}. To score {given}, run sys3 collect "
+            "on it in a new folder, then sys3 eval --config NEW/config.yaml --model EXPORT."
+        )
+    return model, data
 
 
 def gpu_hours(settings: EvalSettings, run: RunFolder | None) -> float | None:
@@ -125,7 +142,7 @@ def main(argv: Sequence[str]) -> None:
         )
     if (home := RunFolder(table.parent)).recorded_length(table):
         home.collected(table)
-    output = RunFolder.of(settings).path
+    output, names = RunFolder.of(settings).path, subject(settings, run)
     outcomes = list(without_completions(table)) if settings.num_shards > 1 else spooled_outcomes(table)
 
     regulator = labelled_regulator(settings, run) if run else None
@@ -165,7 +182,7 @@ def main(argv: Sequence[str]) -> None:
             saver=Saver(settings.solver_of(table), output),
         )
         report["scored_as"] = keys
-        report["model"], report["data"] = subject(settings, run)
+        report["model"], report["data"] = names
         report["notes"] += [note for candidate in candidates for note in candidate.notes]
         report["notes"] += round_notes(settings, run) if run and is_later_round else []
         before = scored(*previous, problems) if previous else []

@@ -133,6 +133,25 @@ def test_a_moved_run_continues_without_redoing_work_and_scores_its_adapters(
     assert apart["utility"] == own["utility"]
 
 
+def test_an_export_is_scored_on_the_problems_that_the_report_names(installed, demo, tmp_path, capsys):
+    run, other, data = tmp_path / "run", tmp_path / "other", tmp_path / "new.jsonl"
+    shutil.copytree(installed / "night", run)
+    data.write_text("".join(json.dumps({"question": f"{n}+1", "answer": n + 1}) + "\n" for n in range(12)))
+    scoring = ["--model", str(run / "export"), "--max_regression_prompts=0", "--policies=thompson"]
+
+    main(["eval", *scoring, f"--data={data}"])
+    assert "To score new.jsonl, run sys3 collect" in " ".join(capsys.readouterr().err.split())
+    assert (report_in(run / "eval")["data"], report_in(run / "eval")["problems"]) == ("problems.jsonl", 30)
+
+    splits = ["--test_fraction=0.8", "--max_train_problems=0", "--max_validation_problems=0"]
+    elsewhere = [f"--data={data}", f"--output_dir={other}", "--demo_solver_steps=0", *splits]
+    main(["collect", "--config", str(run / "config.yaml"), *elsewhere])
+    main(["eval", "--config", str(other / "config.yaml"), *scoring])
+    report, tested = report_in(other / "eval"), {row.id for row in read_outcomes(other)}
+    assert (report["data"], report["problems"]) == ("new.jsonl", len(tested))
+    assert report["prices"][1]["policies"]["export"]["problems"] == len(tested) <= 12
+
+
 def test_the_harness_runs_without_torch_and_training_names_the_extra(installed, demo):
     table = ["eval", "--outcomes", "night/outcomes.jsonl", "--prices", "0.01", "--output_dir", "bare"]
     python(installed, "-c", WITHOUT_EXTRAS, *table)
