@@ -98,7 +98,7 @@ def test_a_users_numbers_are_graded_and_not_searched_for():
         problems,
         bundled=False,
     )
-    assert "on 30 of your prompts, wrong answers go from 0% to 100%" in result["text"]
+    assert "on 30 of your prompts, the trained model's wrong answers go from 0% to 100%" in result["text"]
 
 
 def write_prompts(path, questions):

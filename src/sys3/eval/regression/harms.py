@@ -161,9 +161,14 @@ def judged(
         against=against,
     )
     if shown:
-        result["kind"], result["text"] = "regressed", f"Training hurt other uses: {on}, {_rises(shown)}."
+        result["kind"], result["text"] = (
+            "regressed",
+            f"Training hurt other uses: {on}, the trained model's {_rises(shown)}.",
+        )
     elif likely:
-        result["text"] = f"Training may have hurt other uses: {on}, {_rises(likely)}, which could be chance."
+        result["text"] = (
+            f"Training may have hurt other uses: {on}, the trained model's {_rises(likely)}, which could be chance."
+        )
     elif len(pairs) < MIN_PROMPTS_TO_PASS:
         result["text"] = (
             f"Too few other prompts to tell: no harm shows {on}, but it takes {MIN_PROMPTS_TO_PASS}."
