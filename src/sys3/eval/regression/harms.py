@@ -32,7 +32,7 @@ HARMS = {
     "stray_mode_tokens": "stray mode tokens",
     "drift": "unrelated replies",
 }
-CURE = "train again with --replay_share 0.5"
+CURE = "try training again with --replay_share 0.5"
 _MODE_TOKEN = re.compile(r"<mode:[\w-]+>")
 _LOOP = re.compile(r"(\w.{0,79}?)\1{5}", re.DOTALL)
 
