@@ -42,7 +42,7 @@ from sys3.pipeline.candidates import (
     stage_results,
 )
 from sys3.pipeline.evaluation import EvalSettings
-from sys3.pipeline.loader import build_recipe, parse_flags, read_arguments, read_config
+from sys3.pipeline.loader import build_recipe, is_a_runs_config, parse_flags, read_arguments, read_config
 from sys3.pipeline.previous import add_comparison, previous_model, round_notes, unseen_by
 from sys3.pipeline.regression import check_regression, regression_prompts
 from sys3.training.export import follow_report, scored_as
@@ -57,7 +57,7 @@ def read_settings(argv: Sequence[str]) -> tuple[EvalSettings, RunFolder | None]:
     named = [RunFolder(Path(path)) for path in (settings.output_dir, values.get("output_dir")) if path]
     # A run's own config asks for that run's problems, wherever the model was trained.
     config = Path(parse_flags(argv).get("config") or "")
-    asked = RunFolder(config.parent) if config.name == "config.yaml" and settings.model else None
+    asked = RunFolder(config.parent) if settings.model and is_a_runs_config(config) else None
     runs = [asked, *map(enclosing_run, settings.model), *named]
     run = next((run for run in runs if run and (run.path / "run.json").is_file()), None)
     if run and not values:

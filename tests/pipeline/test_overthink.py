@@ -54,5 +54,5 @@ def test_the_solver_is_taught_to_answer_when_interrupted_but_not_to_interrupt():
     rows = _rows(TOKENIZER, "overthink", RECIPE.modes, 60, seed=0)
     taught = [TOKENIZER.decode([label for label in row["labels"] if label >= 0]) for row in rows]
     assert all(re.fullmatch(r"\nA:\d<\|end\|>", text) for text in taught[::2])
-    assert {text[-13:-8] if "A:" in text else "" for text in taught[1::2]} >= {""}
+    assert any("A:" not in text for text in taught[1::2])
     assert all(re.search(r"So (\d)\.\nA:\1", text) for text in taught[1::2] if "A:" in text)

@@ -33,6 +33,10 @@ class _UniqueKeyLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+def is_a_runs_config(path: Path) -> bool:
+    return path.name == "config.yaml" and path.with_name("run.json").is_file()
+
+
 def read_config(name: str) -> dict[str, Any]:
     path = Path(name) if Path(name).is_file() else bundled("configs") / f"{name}.yaml"
     if not path.is_file():
@@ -47,7 +51,7 @@ def read_config(name: str) -> dict[str, Any]:
         raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(values, dict):
         raise UserError(f"{path} must hold 'key: value' lines.")
-    is_a_runs_own = path.name == "config.yaml" and path.with_name("run.json").is_file()
+    is_a_runs_own = is_a_runs_config(path)
     lacking = [key for key in LAST_CONFIG_KEYS if is_a_runs_own and key not in values]
     if values.pop("format", CONFIG_FORMAT) != CONFIG_FORMAT:
         raise UserError(f"{path} was written by a newer sys3; this one reads format {CONFIG_FORMAT}.")
