@@ -1,3 +1,5 @@
+import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -5,6 +7,25 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+def _program(*names):
+    """Its path. A test that lacks it is skipped, except in CI."""
+    if path := next(filter(None, map(shutil.which, names)), None):
+        return path
+    if os.environ.get("CI") == "true":
+        pytest.fail(f"CI must install {names[0]}")
+    pytest.skip(f"{names[0]} is not on PATH")
+
+
+@pytest.fixture(scope="session")
+def chromium():
+    return _program("chromium", "chromium-browser")
+
+
+@pytest.fixture(scope="session")
+def bubblewrap():
+    return _program("bwrap")
 
 
 @pytest.fixture(scope="session")

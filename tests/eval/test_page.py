@@ -1,6 +1,4 @@
 import json
-import os
-import shutil
 import tarfile
 from dataclasses import replace
 from pathlib import Path
@@ -61,14 +59,9 @@ def folder(report, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def browser():
-    path = shutil.which("chromium") or shutil.which("chromium-browser")
-    if path is None:
-        if os.environ.get("CI") == "true":
-            pytest.fail("CI must install chromium")
-        pytest.skip("chromium is not on PATH")
+def browser(chromium):
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=QUIET)
+        yield playwright.chromium.launch(executable_path=chromium, args=QUIET)
 
 
 @pytest.mark.parametrize(("width", "height"), [(1280, 720), (360, 740)])

@@ -44,10 +44,12 @@ def scores(programs, row=ASSERTS, **code):
         },
     ],
 )
+@pytest.mark.usefixtures("bubblewrap")
 def test_each_form_of_tests_passes_the_right_program_alone(row):
     assert scores([f"{RIGHT}if __name__ == '__main__':\n    input()", WRONG], row) == [True, False]
 
 
+@pytest.mark.usefixtures("bubblewrap")
 def test_cases_of_input_and_output():
     row = {"tests": [{"input": "1 2\n", "output": "3\n"}, {"input": "0 0", "output": 0}]}
     adds = "if __name__ == '__main__':\n    print(sum(map(int, input().split())))"
@@ -59,6 +61,7 @@ def test_cases_of_input_and_output():
     ]
 
 
+@pytest.mark.usefixtures("bubblewrap")
 def test_leaving_early_or_equalling_everything_is_no_pass():
     cheats = [
         "raise SystemExit(0)",
@@ -70,6 +73,7 @@ def test_leaving_early_or_equalling_everything_is_no_pass():
     assert scores(cheats) == [False] * 5
 
 
+@pytest.mark.usefixtures("bubblewrap")
 def test_a_program_past_a_limit_scores_0_and_its_neighbours_are_scored(tmp_path):
     """Each goes on to a right answer, so only the limit can have failed it."""
     forks = "import os, time\nfor _ in range({}):\n    if not os.fork():\n        time.sleep(2)\n        os._exit(0)"
@@ -93,6 +97,7 @@ def test_a_program_past_a_limit_scores_0_and_its_neighbours_are_scored(tmp_path)
     assert not (tmp_path / "written").exists()
 
 
+@pytest.mark.usefixtures("bubblewrap")
 def test_no_process_and_no_secret_outlasts_or_enters_the_sandbox(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-not-a-real-key")
     lingers = "import os, time\nif not os.fork():\n    os.setsid()\n    time.sleep(1)\n    print('late')\n"
@@ -100,6 +105,7 @@ def test_no_process_and_no_secret_outlasts_or_enters_the_sandbox(monkeypatch):
     assert box.run(f"{lingers}print(os.environ.get('OPENAI_API_KEY'))") == "None\n"
 
 
+@pytest.mark.usefixtures("bubblewrap")
 def test_a_sandbox_that_does_not_start_is_a_failure_and_is_refused_beforehand(tmp_path, monkeypatch):
     monkeypatch.setattr(sandbox, "_confinement", lambda bwrap: [bwrap, "--no-such-option"])
     (score,) = scores([RIGHT])
@@ -129,6 +135,7 @@ def test_without_bubblewrap_only_naming_none_runs_a_program(monkeypatch, tmp_pat
         ({"test": "def test_it(a, b):\n    assert add(a, b) == 3"}, "nothing calls test_it"),
     ],
 )
+@pytest.mark.usefixtures("bubblewrap")
 def test_tests_that_could_not_tell_programs_apart_are_refused(row, message):
     with pytest.raises(UserError, match=message):
         scorer().check([problem(row)])

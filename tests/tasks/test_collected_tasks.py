@@ -99,6 +99,7 @@ def test_another_rubric_reference_or_judge_is_not_served_old_verdicts(run, judge
     assert len(judge.calls) == 5
 
 
+@pytest.mark.usefixtures("bubblewrap")
 def test_other_tests_are_not_served_old_verdicts(run):
     problem = Problem("p", "Set x.", "", "train", row={"tests": "assert x == 1"}, task="code")
     assert run([problem], Solver(["x = 1"])) == [True] * 4
@@ -193,6 +194,7 @@ def test_live_learns_from_a_judge_and_goes_on_from_its_log(run, judge, tmp_path)
     assert len(judge.calls) == 1
 
 
+@pytest.mark.usefixtures("bubblewrap")
 def test_grade_runs_tests_and_asks_the_judge_where_a_row_names_that_task(judge, tmp_path, capsys):
     rows = [
         {"completion": "x = 1", "tests": "assert x == 1", "task": "code"},

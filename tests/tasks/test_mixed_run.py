@@ -61,7 +61,7 @@ def taught_base(folder):
 
 
 @pytest.fixture(scope="module")
-def mixed(tmp_path_factory):
+def mixed(bubblewrap, tmp_path_factory):
     folder, splits = tmp_path_factory.mktemp("mixed"), ["train"] * 4 + ["validation"] + ["test"] * 3
     for task, (row, _) in WORLD.items():
         rows = (row | {"question": row["question"].format(n), "split": splits[n]} for n in range(PROBLEMS))
