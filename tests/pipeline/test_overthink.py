@@ -1,14 +1,26 @@
+import json
 import random
 import re
 from itertools import islice
 from statistics import fmean
 
+import pytest
+
+from sys3.cli import main
+from sys3.core.errors import UserError
+from sys3.core.run_folder import RunFolder
+from sys3.core.types import Problem
+from sys3.data.outcomes.table import read_outcomes
+from sys3.data.problems.snapshot import saved_problems
+from sys3.data.problems.splits import grpo_only
 from sys3.pipeline.demo import overthink
 from sys3.pipeline.demo.solver import _rows, build_tokenizer
 from sys3.pipeline.demo.worlds import WORLDS, puzzles
-from sys3.pipeline.loader import build_recipe, read_config
+from sys3.pipeline.loader import build_recipe, load_settings, read_config
 from sys3.pipeline.recipe import RunConfig
 from sys3.tasks.grading.graders import grade
+from sys3.training.grpo_stage import grpo_problems
+from sys3.training.settings import planned_steps
 
 RECIPE = build_recipe(RunConfig, read_config("demo-overthink"), {})
 TOKENIZER = build_tokenizer(RECIPE.modes, RECIPE.prices, "overthink")
@@ -56,3 +68,29 @@ def test_the_solver_is_taught_to_answer_when_interrupted_but_not_to_interrupt():
     assert all(re.fullmatch(r"\nA:\d<\|end\|>", text) for text in taught[::2])
     assert any("A:" not in text for text in taught[1::2])
     assert all(re.search(r"So (\d)\.\nA:\1", text) for text in taught[1::2] if "A:" in text)
+
+
+def test_one_mode_is_enough_to_train_and_grpo_gets_the_problems_that_sft_never_saw(tmp_path):
+    run, think = RunFolder(tmp_path), read_config("demo-overthink")["modes"][1]
+    flags = "--demo_world overthink --demo_solver_steps 30 --max_steps 2 --k 2 --prices 0.005 --sft_check_replies 0"
+    flags += " --max_train_problems 50 --max_validation_problems 8 --max_test_problems 12 --probe_at 4 8"
+    flags = [*flags.split(), "--output_dir", str(tmp_path), "--modes", json.dumps([think | {"budget": 12}])]
+    main(["demo", *flags])
+    assert "grpo" in json.loads((tmp_path / "report.json").read_text())["prices"][0]["policies"]
+    recipe = load_settings(RunConfig, ["--config", str(run.config)])
+    collected = {row.id for row in read_outcomes(tmp_path) if row.split == "train"}
+    apart = {problem.id for problem in grpo_problems(recipe)}
+    assert (len(collected), len(apart)) == (20, 30)
+    assert collected | apart == {problem.id for problem in saved_problems(run, "train")}
+    one_epoch = recipe.model_copy(update={"sft": {"per_device_train_batch_size": 1}})
+    assert planned_steps(one_epoch, "sft", 50, 1) == 20
+    with pytest.raises(UserError, match="labelled with a lower grpo_only_share"):
+        grpo_problems(recipe.model_copy(update={"grpo_only_share": 0.8}))
+
+
+@pytest.mark.parametrize(("count", "share", "apart"), [(10, 0, 0), (10, 0.01, 1), (10, 0.99, 9), (1, 0.5, 0)])
+def test_a_share_for_grpo_leaves_each_stage_a_problem_and_refuses_those_with_no_answer(count, share, apart):
+    problems = [Problem(str(n), "q", "1", "train") for n in range(count)] + [Problem("t", "q", "1", "test")]
+    assert grpo_only(problems, share) == problems[count - apart : count]
+    with pytest.raises(UserError, match="agreement"):
+        grpo_only([Problem(str(n), "q", "", "train", task="agreement") for n in range(2)], 0.5)

@@ -1,7 +1,7 @@
 """Modes are data: a name, a cap, perhaps a budget, tools or steps, and the prompt that draws the mode."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -215,15 +215,12 @@ class Mode(Settings):
 
 
 class ModeSettings(Settings):
-    fewest_modes: ClassVar[int] = 2
-    """Where nothing is trained, one will do."""
-
     modes: tuple[Mode, ...] = (
         Mode(name="direct", max_tokens=32),
         Mode(name="cot", max_tokens=512),
         Mode(name="plan_verify", max_tokens=1536),
     )
-    """Two or more modes, each with name, max_tokens, instruction, examples, thinking, budget, answer_cue,
+    """The modes, each with name, max_tokens, instruction, examples, thinking, budget, answer_cue,
     temperature, top_p, top_k, tools, max_tool_calls and tool_format; or, for a plan, name and steps."""
 
     @field_validator("modes", mode="before")
@@ -248,6 +245,6 @@ class ModeSettings(Settings):
     @field_validator("modes")
     @classmethod
     def _distinct(cls, modes: tuple[Mode, ...]) -> tuple[Mode, ...]:
-        if len(modes) < cls.fewest_modes or len({mode.name for mode in modes}) < len(modes):
-            raise ValueError("list two or more modes with different names")
+        if not modes or len({mode.name for mode in modes}) < len(modes):
+            raise ValueError("list one or more modes with different names")
         return modes

@@ -31,8 +31,6 @@ def require_no_mode_tokens(tokenizer: Any) -> None:
 
 
 class Regulator(ModeSettings, Sampling):
-    fewest_modes = 1
-
     prices: tuple[float, ...]
     """Ascending."""
     headline_price: float

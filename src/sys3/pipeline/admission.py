@@ -40,6 +40,7 @@ def _trial(recipe: C) -> C:
             "max_test_problems": 0,
             "adaptive": False,
             "admission_problems": 0,
+            "grpo_only_share": 0,
             "demo_solver_steps": 0,
         }
     )
@@ -57,7 +58,7 @@ def _at_least_two(lines: Sequence["Admission"]) -> list[str]:
     if len(admitted) < 2:
         admitted.append(max(lines[1:], key=lambda line: (line["gain"], line["high"]))["mode"])
         warn(
-            f"no mode is shown to add to '{admitted[0]}'. A run needs two, so '{admitted[1]}' stays as well. "
+            f"no mode is shown to add to '{admitted[0]}'. A choice needs two, so '{admitted[1]}' stays as well. "
             "More admission_problems would show a smaller gain."
         )
     return admitted
@@ -70,7 +71,7 @@ def _named_by_other_keys(recipe: RunConfig) -> set[str | None]:
 
 def admit(recipe: C, collect: Callable[[C], None]) -> C:
     """The recipe with only the admitted modes. They are chosen once, unless what they were tried on changes."""
-    if not recipe.admission_problems:
+    if not recipe.admission_problems or len(recipe.modes) == 1:
         return recipe
     run, trial, listed = RunFolder.of(recipe), _trial(recipe), [mode.name for mode in recipe.modes]
     problems = [(p.messages, p.answer) for p in load_problems(trial)]

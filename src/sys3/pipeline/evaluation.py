@@ -18,8 +18,6 @@ from sys3.pipeline.recipe import RunConfig
 class EvalSettings(RunConfig):
     """Score a run (--config), trained models (--model), or an outcome table alone (--outcomes)."""
 
-    fewest_modes = 1
-
     model: Annotated[list[str], OneOrMore] = Field(default_factory=list)
     """Run folders, checkpoints, exports or a URL. A run folder stands for every checkpoint in it."""
     outcomes: Path | None = None

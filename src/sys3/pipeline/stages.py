@@ -19,7 +19,7 @@ from sys3.data.outcomes.locks import collection_lock
 from sys3.data.outcomes.spool import spooled_outcomes, without_completions
 from sys3.data.problems.seen import record_previous, seen_before
 from sys3.data.problems.snapshot import save_problems
-from sys3.data.problems.splits import load_problems
+from sys3.data.problems.splits import grpo_only, load_problems
 from sys3.engines.base import Engine
 from sys3.engines.opening import open_engine
 from sys3.pipeline.admission import admit
@@ -61,6 +61,8 @@ def collect_stage(recipe: RunConfig) -> None:
         require_intact(Path(recipe.model_name_or_path).expanduser())
     counts = Counter(problem.split for problem in problems)
     note(f"{counts['train']:,} train, {counts['validation']:,} validation, {counts['test']:,} test problems")
+    if uncollected := {problem.id: problem for problem in grpo_only(problems, recipe.grpo_only_share)}:
+        note(f"{len(uncollected):,} of the training problems are left for GRPO.")
 
     def start_engine() -> Engine:
         # Here, so that a run with nothing to collect loads no tokenizer.
@@ -72,10 +74,10 @@ def collect_stage(recipe: RunConfig) -> None:
             # Format 1 does not mark the rows that a user's grader scored.
             recipe = recipe.model_copy(update={"regrade": True})
         record_run(recipe)
-        problems = collect(recipe, problems, start_engine)
+        collected = collect(recipe, [p for p in problems if p.id not in uncollected], start_engine)
         if recipe.num_shards == 1:
             record_previous(RunFolder(folder), trained_folder(recipe.model_name_or_path))
-            save_problems(RunFolder(folder), problems)
+            save_problems(RunFolder(folder), [*collected, *uncollected.values()])
             _print_summary(without_completions(folder))
 
 
@@ -94,7 +96,7 @@ def label_stage(recipe: Recipe) -> None:
         table.add_row(f"{price:g}", *(f"{share:.1%}" for share in cells))
     print_rich(table)
     mode, share = max(mix[regulator.headline_price].items(), key=lambda item: item[1])
-    if share >= NEARLY_ALL:
+    if share >= NEARLY_ALL and len(names) > 1:
         warn(
             f"'{mode}' takes {share:.0%} of the labels at the headline price {regulator.headline_price:g}, so "
             "there is little to route. Try other prices, or problems of more varied difficulty."

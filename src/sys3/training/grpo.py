@@ -98,23 +98,29 @@ class PricedGRPOTrainer(ResumableTrainer, GRPOTrainer):
         for name, value in rollout_metrics(outcomes, self.regulator).items():
             self._metrics["train"][name].append(value)
 
+    def rollout_of(self, prompt: str) -> Rollout:
+        index, price, forced = json.loads(prompt)
+        problem, modes = self.problems[index], self.regulator.modes
+        return Rollout.priced(
+            problem.messages,
+            price,
+            modes,
+            None if forced is None else modes[forced],
+            lang=problem.lang,
+            task=problem.task,
+            sampling=rollout_sampling(self.args),
+        )
+
+    def replies(self, prompts: Sequence[str]) -> list[Trajectory]:
+        orders = [Order([self.rollout_of(prompt)], len(list(group))) for prompt, group in groupby(prompts)]
+        return trajectories(self, orders, len(prompts))
+
     def roll_out(self, prompts: Sequence[str], trainer: Any = None) -> dict[str, Any]:
-        """TRL's `rollout_func`. The mask keeps forced text and tools' results out of the loss."""
-        orders, modes = [], self.regulator.modes
-        for prompt, group in groupby(prompts):
-            index, price, forced = json.loads(prompt)
-            problem, mode = self.problems[index], None if forced is None else modes[forced]
-            rollout = Rollout.priced(
-                problem.messages,
-                price,
-                modes,
-                mode,
-                lang=problem.lang,
-                task=problem.task,
-                sampling=rollout_sampling(self.args),
-            )
-            orders.append(Order([rollout], len(list(group))))
-        replies = trajectories(self, orders, len(prompts))
+        """TRL's `rollout_func`."""
+        return self.batch_of(self.replies(prompts))
+
+    def batch_of(self, replies: Sequence[Trajectory]) -> dict[str, Any]:
+        """The mask keeps forced text and tools' results out of the loss."""
         logprobs = [
             [p for s in r.after_prompt for p in s.logprobs or [None] * (s.tokens - s.fee)] for r in replies
         ]

@@ -4,12 +4,16 @@ import shutil
 from statistics import fmean
 from typing import Any
 
+from sys3.core.errors import UserError
 from sys3.core.progress import note, warn
 from sys3.core.regulator import Regulator
 from sys3.core.run_folder import RunFolder
 from sys3.core.stages import Stage
 from sys3.core.storage import fingerprint, replacing
+from sys3.core.types import Problem
+from sys3.data.labels.examples import read_examples
 from sys3.data.problems.snapshot import saved_problems
+from sys3.data.problems.splits import grpo_only
 from sys3.engines.local import load_model, load_tokenizer
 from sys3.engines.tokens import checked_prompt_ids
 from sys3.rollout.machine import Rollout
@@ -24,13 +28,25 @@ from sys3.training.validation import Validation
 TRAINERS = {"sampled": PricedGRPOTrainer, "forced": ForcedModeGRPOTrainer}
 
 
+def grpo_problems(settings: TrainingSettings) -> list[Problem]:
+    folder = RunFolder.of(settings)
+    problems = saved_problems(folder, "train")
+    if not (apart := grpo_only(problems, settings.grpo_only_share)):
+        return problems
+    if {problem.id for problem in apart} & {row.id for row in read_examples(folder)}:
+        raise UserError(
+            "SFT was labelled with a lower grpo_only_share. Use `sys3 run`, which brings it up to date."
+        )
+    return apart
+
+
 def build_trainer(
     settings: TrainingSettings, regulator: Regulator, args: Any, trainer_class: Any = None
 ) -> Any:
     folder = RunFolder.of(settings)
     start = folder.require(folder.model("sft"), "sft")
     tokenizer = load_tokenizer(start, settings)
-    problems = saved_problems(folder, "train")
+    problems = grpo_problems(settings)
     rows = grpo_rows(problems, regulator, settings)
     held_out = saved_problems(folder, "validation")[: settings.checkpoint_problems]
     validation = Validation(settings, regulator, held_out) if held_out else None

@@ -15,6 +15,7 @@ from sys3.core.stages import Stage, read_stamp
 from sys3.core.weights import sampled_digest
 from sys3.data.labels.settings import LabelSettings
 from sys3.data.problems.settings import Sources
+from sys3.data.problems.splits import grpo_only_count
 from sys3.engines.settings import EngineSettings
 from sys3.tasks.settings import TaskSettings
 from sys3.training.checkpoints import MARKER
@@ -88,6 +89,7 @@ def _stage(settings: TrainingSettings, name: str, rows_per_process: int, process
         Path(settings.model_name_or_path or "").name if name == "sft" else None,
         [getattr(settings, key) for key in _SHAPING_KEYS[name]]
         + ([reward] if reward else [])
+        + ([settings.grpo_only_share] if name == "grpo" and settings.grpo_only_share else [])
         + (_replay(settings) if name == "sft" else []),
         {key: value for key, value in keys.items() if not key.startswith(_RESUMABLE_PREFIXES)},
         rows_per_process,
@@ -126,14 +128,22 @@ def rows_per_step(settings: TrainingSettings, stage: str) -> int:
     return per_device * keys.get("gradient_accumulation_steps", 1) * settings.num_processes
 
 
+def problems_of(settings: TrainingSettings, stage: str, train_problems: int) -> int:
+    """How many of the training problems GRPO trains on, or else SFT and the stages before it."""
+    apart = grpo_only_count(train_problems, settings.grpo_only_share)
+    return apart if stage == "grpo" and apart else train_problems - apart
+
+
 def planned_steps(settings: TrainingSettings, stage: str, train_problems: int, prices: int) -> int:
     keys = getattr(settings, stage)
     if keys.get("max_steps", -1) > 0:
         return keys["max_steps"]
-    rows = train_problems * prices
+    problems = problems_of(settings, stage, train_problems)
+    rows = problems * prices
     if stage == "sft":
         # At most: a mode is rehearsed only where it has a correct sample.
-        rows += round(train_problems * settings.rehearsal * (len(settings.modes) - 1))
+        rehearsed = rows if settings.shorten else problems
+        rows += round(rehearsed * settings.rehearsal * (len(settings.modes) - 1))
         rows += round(rows * settings.replay_share)
     else:
         groups = len(settings.modes) if settings.rollout_modes == "forced" else 1

@@ -17,6 +17,7 @@ from sys3.core.utility import utility
 from sys3.data.labels.prices import run_prices
 from sys3.data.labels.rules import cell_means, label_problems
 from sys3.data.labels.settings import LabelSettings
+from sys3.data.labels.shortening import shortened_tables
 from sys3.data.outcomes.spool import SpooledText, spooled_outcomes, unread_completion
 from sys3.data.outcomes.table import iter_outcomes
 from sys3.data.problems.snapshot import saved_problems
@@ -51,7 +52,6 @@ def make_examples(
 ) -> list[SftRow]:
     solutions, examples = _correct_solutions(train, min_score), []
     for label in label_problems(train, prices, rule):
-        # A random one, not the shortest: those are the lucky guesses.
         rng = random.Random(f"{seed} {label.id} {label.price}")
         found = solutions.get((label.id, label.mode))
         examples.append(SftRow(label.id, label.price, label.mode, rng.choice(found) if found else None))
@@ -90,6 +90,22 @@ def thinned_by_stake(train: Sequence[Outcome], labelled: Sequence[SftRow], seed:
         elif row.solution:
             rows.append(replace(row, rehearsal=True))
     return rows
+
+
+def labels_and_rows(
+    train: Sequence[Outcome], prices: Sequence[float], settings: LabelSettings
+) -> tuple[list[SftRow], list[SftRow]]:
+    """Every label, and the rows that SFT is taught."""
+    seed, min_score, labels, rows = settings.seed, settings.min_solution_score, [], []
+    tables = [(prices, train)]
+    if settings.shorten:
+        shortened = shortened_tables(train, settings.modes, prices, min_score)
+        tables = [([price], table) for price, table in shortened.items()]
+    for own_prices, table in tables:
+        labels += (own := make_examples(table, own_prices, settings.label_rule, seed, min_score))
+        rows += thinned_by_stake(table, own, seed) if settings.label_weighting == "stake" else own
+        rows += make_rehearsals(table, own, settings.rehearsal, seed, min_score)
+    return labels, rows
 
 
 def _warn_of_missing_solutions(rows: Sequence[SftRow], modes: Iterable[str]) -> None:
@@ -143,18 +159,12 @@ def label_run(settings: LabelSettings) -> tuple[list[SftRow], Regulator]:
             f"the table has modes {sorted(found)} but the recipe {sorted(listed)}. Run `sys3 collect`."
         )
     prices, headline = run_prices(outcomes, settings, read_stamp(stage.folder, "label"))
-    examples = make_examples(train, prices, settings.label_rule, settings.seed, settings.min_solution_score)
-    rehearsals = make_rehearsals(
-        train, examples, settings.rehearsal, settings.seed, settings.min_solution_score
-    )
-    taught = (
-        thinned_by_stake(train, examples, settings.seed) if settings.label_weighting == "stake" else examples
-    )
-    write_jsonl(stage.folder.labels, map(vars, taught + rehearsals))
-    _warn_of_missing_solutions(taught + rehearsals, sorted(listed))
+    examples, taught = labels_and_rows(train, prices, settings)
+    write_jsonl(stage.folder.labels, map(vars, taught))
+    _warn_of_missing_solutions(taught, sorted(listed))
     task = statistics.mode((outcome.extra or {}).get("task", "answer") for outcome in train)
     stage.finish(
-        _result(settings, train, taught + rehearsals, headline),
+        _result(settings, train, taught, headline),
         prices=prices,
         headline_price=headline,
         task=task,

@@ -17,3 +17,7 @@ class LabelSettings(PriceSettings, Sampling, ModeSettings, FolderSettings):
     """Where replies get scores between 0 and 1, SFT learns only from those that reach this."""
     rehearsal: float = Field(1.0, ge=0, le=1)
     """The share of a problem's unlabelled modes that SFT still practises, so that they do not decay."""
+    shorten: bool = False
+    """SFT learns the shortest correct solution. With probe_at, it is cut where the row's price would stop it."""
+    grpo_only_share: float = Field(0.0, ge=0, lt=1)
+    """The share of training problems that collection and SFT leave out. GRPO then trains on these alone."""

@@ -242,6 +242,22 @@ def _for_another_round(settings: DataSettings, model: Path) -> list[Problem]:
     return new + old_problems(settings, model, seen, new)
 
 
+def grpo_only_count(train_problems: int, share: float) -> int:
+    """At least one for GRPO, and one for SFT."""
+    return min(max(1, round(share * train_problems)), max(0, train_problems - 1)) if share else 0
+
+
+def grpo_only(problems: Sequence[Problem], share: float) -> list[Problem]:
+    """The last of the training problems. On those that SFT has learnt by heart, GRPO would overrate guessing."""
+    train = [problem for problem in problems if problem.split == "train"]
+    kept = train[len(train) - grpo_only_count(len(train), share) :]
+    if any(problem.task == "agreement" for problem in kept):
+        raise UserError(
+            "grpo_only_share must be 0 with the task agreement, whose answers come from collection."
+        )
+    return kept
+
+
 def load_problems(settings: DataSettings) -> list[Problem]:
     """Train, validation, then test problems. Each split is in hash order, so any prefix is a fair sample."""
     model = trained_folder(settings.model_name_or_path)

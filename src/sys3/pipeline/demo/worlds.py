@@ -55,7 +55,7 @@ WORLDS = {
         modes=("direct", "think"),
         pieces=overthink.PIECES,
         appended=overthink.INTERRUPTION,
-        problems={"test": 1000, "validation": 400, "train": 1200},
+        problems={"test": 1000, "validation": 400, "train": 3000},
     ),
 }
 

@@ -12,7 +12,7 @@ from sys3.pipeline.doctor.cards import Card
 from sys3.pipeline.doctor.footprint import generation_memory, value_bytes, vllm_share
 from sys3.pipeline.doctor.workload import Workload
 from sys3.pipeline.recipe import Recipe
-from sys3.training.settings import planned_steps, rows_per_step
+from sys3.training.settings import planned_steps, problems_of, rows_per_step
 
 TRAINING_EFFICIENCY = 0.3
 DECODING_EFFICIENCY = 0.6
@@ -101,7 +101,8 @@ def _as_collected(recipe: Recipe, work: Workload) -> Workload:
 def efforts(recipe: Recipe, work: Workload, card: Card) -> dict[str, Effort]:
     speeds, gpus, modes = _Speeds(recipe, work, card), recipe.num_processes, len(recipe.modes)
     traces = _as_collected(recipe, work)
-    collected = sum(work.problems.values()) * len(traces.reply_tokens) * recipe.k
+    problems = {**work.problems, "train": problems_of(recipe, "collect", work.problems["train"])}
+    collected = sum(problems.values()) * len(traces.reply_tokens) * recipe.k
     # The SFT model and the GRPO model.
     scored = 2 * work.problems["test"] * (work.prices * recipe.eval_k + modes * recipe.routing_k)
     sft_steps, steps = (

@@ -9,7 +9,13 @@ from sys3.pipeline.doctor.findings import Finding, gib
 from sys3.pipeline.doctor.workload import Workload
 from sys3.pipeline.launch import accelerate_settings, is_sharded
 from sys3.pipeline.recipe import Recipe
-from sys3.training.settings import TRL_BATCH_SIZE, TRL_NUM_GENERATIONS, planned_steps, rows_per_step
+from sys3.training.settings import (
+    TRL_BATCH_SIZE,
+    TRL_NUM_GENERATIONS,
+    planned_steps,
+    problems_of,
+    rows_per_step,
+)
 
 TIGHT = 0.9
 """Above this share of a card, the estimate's error decides whether a stage fits."""
@@ -43,8 +49,9 @@ def check_launch(recipe: Recipe) -> Iterator[Finding]:
 
 
 def _check_visits(recipe: Recipe, work: Workload, group: int) -> Iterator[Finding]:
-    problems = work.problems["train"]
-    groups = planned_steps(recipe, "grpo", problems, work.prices) * rows_per_step(recipe, "grpo") / group
+    steps = planned_steps(recipe, "grpo", work.problems["train"], work.prices)
+    groups = steps * rows_per_step(recipe, "grpo") / group
+    problems = problems_of(recipe, "grpo", work.problems["train"])
     if (visits := groups / problems) > MANY_GRPO_VISITS:
         text = (
             f"GRPO trains on each of {problems:,} problems {visits:,.0f} times, and may only memorise them."
@@ -67,7 +74,7 @@ def check_batches(recipe: Recipe, work: Workload | None) -> Iterator[Finding]:
         yield Finding("error", "batches", text, "grpo.generation_batch_size")
     elif rollouts % group:
         yield Finding("error", "batches", f"{rollouts} rollouts do not divide into groups of {group}.", fix)
-    elif work and rollouts // group > work.problems["train"] * work.prices:
+    elif work and rollouts // group > problems_of(recipe, "grpo", work.problems["train"]) * work.prices:
         text = f"A GRPO batch needs {rollouts // group} prompts, more than there are."
         yield Finding("error", "batches", text, fix)
     else:

@@ -12,7 +12,7 @@ from sys3.core.prompts import prompt_ids
 from sys3.core.run_folder import RunFolder
 from sys3.core.types import Problem
 from sys3.data.outcomes.spool import without_completions
-from sys3.data.problems.splits import load_problems
+from sys3.data.problems.splits import grpo_only, load_problems
 from sys3.pipeline.doctor.findings import Finding, Level
 from sys3.pipeline.doctor.shapes import Shape, known_shape
 from sys3.pipeline.recipe import Recipe, RunConfig
@@ -75,6 +75,7 @@ def _shape(recipe: Recipe, findings: list[Finding]) -> tuple[Shape | None, bool]
 def _problems(recipe: Recipe, findings: list[Finding]) -> list[Problem]:
     try:
         problems = load_problems(recipe)
+        grpo_only(problems, recipe.grpo_only_share)
     except (UserError, OSError, ModuleNotFoundError) as error:
         findings.append(
             Finding("error", "data", f"{error} The estimates assume a set of GSM8K's size.", "data")
