@@ -22,17 +22,19 @@ routing_k: 1
 checkpoint_problems: 400
 mode_loss_weight: 0.2
 label_weighting: stake
+shorten: true
+grpo_only_share: 0.6
 
 sft:
-  learning_rate: 1.0e-3
+  learning_rate: 2.0e-3
   lr_scheduler_type: cosine
   warmup_steps: 10
   per_device_train_batch_size: 16
   gradient_accumulation_steps: 2
   train_sampling_strategy: batch_rebalance
-  num_train_epochs: 1
+  num_train_epochs: 4
   logging_steps: 50
-  save_steps: 500
+  save_steps: 2000
 
 grpo:
   use_vllm: false

@@ -1,6 +1,7 @@
 """What the method's benchmarks share: demo runs, variants of them, and scores on held-out problems."""
 
 import multiprocessing
+import os
 import shutil
 import sys
 from concurrent.futures import ProcessPoolExecutor
@@ -77,7 +78,7 @@ def remembered(path: Path, measure):
 def on_all_cores(function, cases):
     """A tiny model gains little from threads, so each core takes one case at a time."""
     context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(mp_context=context, initializer=torch.set_num_threads, initargs=[1]) as pool:
+    with ProcessPoolExecutor(len(os.sched_getaffinity(0)), context, torch.set_num_threads, [1]) as pool:
         return [job.result() for job in [pool.submit(function, *case) for case in cases]]
 
 

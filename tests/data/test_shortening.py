@@ -96,3 +96,10 @@ def test_a_mode_that_a_price_never_chooses_is_still_rehearsed_at_that_price():
     labels, taught = labels_and_rows(rows, [0.001, 0.2], settings)
     assert [label.mode for label in labels] == ["think", "think", "direct", "direct"]
     assert [(r.id, r.price, r.solution) for r in taught if r.rehearsal] == [("sure", 0.2, text("7"))]
+
+
+@pytest.mark.parametrize("weighting", ["equal", "stake"])
+def test_a_lone_mode_teaches_its_token_with_each_solution_and_nothing_else(weighting):
+    settings = LabelSettings(modes=[THINK], label_weighting=weighting)
+    _, taught = labels_and_rows([trace("solved", "17"), trace("hopeless", "11")], [0.01], settings)
+    assert [(row.id, row.solution, row.rehearsal) for row in taught] == [("solved", text("17"), False)]

@@ -107,7 +107,8 @@ def _cases(
             f"the model was trained at prices {list(regulator.prices)}; score it within that range."
         )
     asks: list[tuple[float, Mode | None, int]] = [(price, None, settings.eval_k) for price in prices]
-    asks += [(headline, mode, settings.routing_k) for mode in regulator.modes if settings.routing_k]
+    if settings.routing_k and len(regulator.modes) > 1:
+        asks += [(headline, mode, settings.routing_k) for mode in regulator.modes]
     cases = []
     for price, forced, n in asks:
         for problem in problems:

@@ -103,7 +103,11 @@ def labels_and_rows(
         tables = [([price], table) for price, table in shortened.items()]
     for own_prices, table in tables:
         labels += (own := make_examples(table, own_prices, settings.label_rule, seed, min_score))
-        rows += thinned_by_stake(table, own, seed) if settings.label_weighting == "stake" else own
+        if len(settings.modes) == 1:
+            # With no choice to learn, a row without a solution teaches nothing.
+            rows += [row for row in own if row.solution]
+        else:
+            rows += thinned_by_stake(table, own, seed) if settings.label_weighting == "stake" else own
         rows += make_rehearsals(table, own, settings.rehearsal, seed, min_score)
     return labels, rows
 
