@@ -23,6 +23,7 @@ checkpoint_problems: 400
 mode_loss_weight: 0.2
 label_weighting: stake
 shorten: true
+# SFT learns its problems' answers by heart, and GRPO on those would come to trust `direct`.
 grpo_only_share: 0.6
 
 sft:
@@ -32,6 +33,7 @@ sft:
   per_device_train_batch_size: 16
   gradient_accumulation_steps: 2
   train_sampling_strategy: batch_rebalance
+  # After one epoch, reasoning is as long at every price.
   num_train_epochs: 4
   logging_steps: 50
   save_steps: 2000

@@ -41,10 +41,10 @@ grpo:
   # At 1, this model's reasoning falls apart.
   temperature: 0.7
   num_generations: 4
-  per_device_train_batch_size: 4
-  gradient_accumulation_steps: 4
+  per_device_train_batch_size: 1
+  gradient_accumulation_steps: 16
   # Two steps' rollouts at once, since small batches are slow to generate.
-  steps_per_generation: 8
-  max_steps: 48
-  save_steps: 24
+  steps_per_generation: 32
+  max_steps: 40
+  save_steps: 20
   logging_steps: 2

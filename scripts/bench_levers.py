@@ -1,8 +1,8 @@
 """What each lever is worth in the overthinking world.
 
-    python scripts/bench_levers.py runs [--parts demos levers trials] [--seeds 0 1 2 3 4]
+    python scripts/bench_levers.py runs [--parts demos sft levers trials] [--seeds 0 1 2 3 4]
 
-`demos` and `levers` score test problems. `trials` compares ways to shorten on a sixth seed's validation problems.
+`trials` compares GRPO's objectives on a sixth seed's validation problems. The other parts score test problems.
 Run it again to continue.
 """
 
@@ -65,12 +65,12 @@ class Run:
     def folder(self):
         return RunFolder.of(self.recipe)
 
-    def variant(self, name, *changes, sharing=("samples",)):
-        """With this run's solver and problems, and copies of those of its files."""
+    def variant(self, name, *changes):
+        """With this run's solver and problems, and a copy of its samples."""
         base, flags = self.recipe, list(self.flags)
         flags[flags.index("--output_dir") + 1] = folder = base.output_dir / "variants" / name
-        for part in sharing if not folder.exists() else ():
-            shutil.copytree(base.output_dir / part, folder / part)
+        if not folder.exists():
+            shutil.copytree(base.output_dir / "samples", folder / "samples")
         shared = ("--demo_solver_steps", 0, "--model_name_or_path", base.model_name_or_path)
         return Run((*flags, *shared, "--data", base.data[0].path, *changes))
 
@@ -91,6 +91,10 @@ class Run:
 
     def remembered(self, name, measure):
         return remembered(self.folder.path / "variants" / f"{name}.json", measure)
+
+    def retrained(self, name, last, *changes):
+        variant = self.variant(name, *changes)
+        return self.remembered(name, lambda: variant.score(variant.through(last)))
 
     def model(self, stage):
         return load_engine(self.recipe, self.folder.model(stage))
@@ -122,19 +126,24 @@ def utility_of(row):
 
 def levers(run):
     report_of(run)
-
-    def trained(name, last, *changes, **more):
-        variant = run.variant(name, *changes, **more)
-        return run.remembered(name, lambda: variant.score(variant.through(last)))
-
     sft_problems = round(len(saved_problems(run.folder, "train")) * (1 - run.recipe.grpo_only_share))
     return {
         "everything": run.remembered("whole", lambda: run.score(run.model("grpo"))),
         "no choice of mode": run.remembered("think", lambda: run.score(run.model("grpo"), forced="think")),
         "no GRPO": run.remembered("sft", lambda: run.score(run.model("sft"))),
-        "no GRPO, and SFT on its problems too": trained("all-sft", "sft", *ALL_PROBLEMS),
-        "no `shorten`": trained("unshortened", "grpo", "--shorten", "false"),
-        "no problems apart": trained("same", "grpo", *ALL_PROBLEMS, "--max_train_problems", sft_problems),
+        "no `shorten`": run.retrained("unshortened", "grpo", "--shorten", "false"),
+        "no problems apart": run.retrained(
+            "same", "grpo", *ALL_PROBLEMS, "--max_train_problems", sft_problems
+        ),
+    }
+
+
+def best_sft(run):
+    """SFT on GRPO's problems too, which has to collect them."""
+    report_of(run)
+    return {
+        "SFT on every problem": run.retrained("all-sft", "sft", *ALL_PROBLEMS),
+        "the export": run.remembered("whole", lambda: run.score(run.model("grpo"))),
     }
 
 
@@ -198,14 +207,14 @@ def print_over_seeds(results):
 
 
 def main():
-    parts = ["demos", "levers", "trials"]
+    parts = ["demos", "sft", "levers", "trials"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("runs", type=Path)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS)
     args = parser.parse_args()
     cases = [(Run.demo(args.runs, seed),) for seed in args.seeds]
-    for part, measure in (("demos", demo), ("levers", levers)):
+    for part, measure in (("demos", demo), ("sft", best_sft), ("levers", levers)):
         if part in args.parts:
             print_over_seeds(on_all_cores(measure, cases))
     if "trials" in args.parts:
