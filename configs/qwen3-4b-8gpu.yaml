@@ -47,7 +47,8 @@ routing_k: 2
 checkpoint_problems: 400
 # Hopeless problems are labelled with the cheapest mode, and look like the hard ones that thinking solves.
 label_weighting: stake
-rehearsal: 0.5
+shorten: true
+rehearsal: 0.2
 
 sft:
   use_peft: true

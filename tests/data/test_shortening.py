@@ -56,6 +56,13 @@ def test_the_cut_does_not_look_ahead():
     assert found["kept", "think"] == text("77") and ("lucky", "think") not in found
 
 
+def test_thinking_is_never_closed_twice():
+    whole = "It is 7.\n</think>\n\nA long write-up.\nA:7"
+    probe = WrittenProbe(9, 4, True, GOLD, whole.index("<"), "\n</think>\nA:7")
+    row = Outcome("p", "think", True, len(whole), completion=whole, trace="0", probes=[probe])
+    assert targets([row], 0.01) == {("p", "think"): whole}
+
+
 def test_a_mode_without_probes_teaches_its_shortest_correct_sample():
     rows = [replace(trace("p", beliefs), probes=None) for beliefs in ("1777", "1", "17", "177")]
     assert targets(rows, 0.01) == {("p", "think"): text("17")}

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sys3.core.modes import Mode
+from sys3.core.modes import END_OF_THINKING, Mode
 from sys3.core.types import Outcome
 from sys3.core.utility import utility
 from sys3.data.outcomes.cells import WrittenProbe
@@ -39,7 +39,7 @@ def _stops(outcome: Outcome, probes: Sequence[WrittenProbe], points: Sequence[in
         # A model cannot count tokens, but it can learn to stop at the end of a line or a sentence.
         if probe.characters and (end := _BREAK.search(completion, probe.characters)):
             tokens = probe.at * end.start() / probe.characters + probe.tokens
-            if tokens < outcome.tokens:
+            if tokens < outcome.tokens and END_OF_THINKING not in completion[probe.characters : end.start()]:
                 found[probe.at] = _Stop(probe.correct, tokens, probe.at - since, end.start(), probe.text)
     stops = [_Stop(outcome.correct, outcome.tokens, np.inf)]
     for point in reversed(points):
