@@ -1,6 +1,6 @@
 """What each lever is worth in the overthinking world.
 
-    python scripts/bench_levers.py runs [--parts demos sft levers trials] [--seeds 0 1 2 3 4]
+    python scripts/bench_levers.py runs [--parts demos sft greedy levers trials] [--seeds 0 1 2 3 4]
 
 `trials` compares GRPO's objectives on a sixth seed's validation problems. The other parts score test problems.
 Run it again to continue.
@@ -29,7 +29,9 @@ from transformers import PrinterCallback
 
 from sys3.core.run_folder import RunFolder
 from sys3.core.storage import read_json
+from sys3.core.utility import utility
 from sys3.data.labels.examples import run_regulator
+from sys3.data.outcomes.table import read_outcomes
 from sys3.data.problems.snapshot import saved_problems
 from sys3.engines.transformers import TransformersEngine
 from sys3.eval.report import headline
@@ -147,6 +149,36 @@ def best_sft(run):
     }
 
 
+def greedy(run):
+    """Sampling costs the base model slips that training removes. Its budget is picked with hindsight."""
+    report_of(run)
+    sizes = ("--max_train_problems", 0, "--max_validation_problems", 0)
+    variant, price = run.variant("greedy", "--temperature", 0, "--k", 1, *sizes), run.recipe.headline_price
+
+    def best_budget():
+        sys3("collect", *variant.flags)
+        traces, budgets = [row for row in read_outcomes(variant.folder.path) if row.mode == "think"], []
+        for at in run.recipe.probe_at:
+            probes = [next((probe for probe in row.probes if probe.at == at), None) for row in traces]
+            cut = [
+                (p.correct, at + p.tokens) if p else (t.correct, t.tokens)
+                for p, t in zip(probes, traces, strict=True)
+            ]
+            accuracy, tokens = np.mean(cut, 0).tolist()
+            budgets.append(
+                {"accuracy": accuracy, "tokens": tokens, "utility": utility(accuracy, tokens, price)}
+            )
+        return max(budgets, key=utility_of)
+
+    def export():
+        return run.score(load_engine(variant.recipe, run.folder.model("grpo")), replies=1)
+
+    return {
+        "the best budget, greedy": run.remembered("greedy-budget", best_budget),
+        "the export, greedy": run.remembered("greedy-export", export),
+    }
+
+
 def _over_prices(run, engine):
     return [run.score(engine, price) for price in run.recipe.prices]
 
@@ -207,14 +239,15 @@ def print_over_seeds(results):
 
 
 def main():
-    parts = ["demos", "sft", "levers", "trials"]
+    measures = {"demos": demo, "sft": best_sft, "greedy": greedy, "levers": levers}
+    parts = [*measures, "trials"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("runs", type=Path)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS)
     args = parser.parse_args()
     cases = [(Run.demo(args.runs, seed),) for seed in args.seeds]
-    for part, measure in (("demos", demo), ("sft", best_sft), ("levers", levers)):
+    for part, measure in measures.items():
         if part in args.parts:
             print_over_seeds(on_all_cores(measure, cases))
     if "trials" in args.parts:

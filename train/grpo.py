@@ -31,18 +31,20 @@ def train(recipe: Recipe, stage: Stage, started: float) -> None:
     from sys3.data.problems.snapshot import saved_problems
     from sys3.engines.local import dtype_name
     from sys3.training.arguments import grpo_arguments
-    from sys3.training.grpo_stage import build_trainer, keep_best
+    from sys3.training.grpo_stage import build_trainer, grpo_problems, keep_best
     from sys3.training.guards import Deadline, Guards, ScoreStart
     from sys3.training.resumable import training_stage
     from sys3.training.rounding import Rounding
 
     regulator, args = run_regulator(recipe), grpo_arguments(recipe)
+    # It can refuse, and should before an earlier result is set aside.
+    grpo_problems(recipe)
     with training_stage(recipe, stage):
         trainer = build_trainer(recipe, regulator, args)
         trainer.add_callback(Guards())
         trainer.add_callback(Rounding(stage.folder, dtype_name(recipe)))
         if recipe.max_hours:
-            per_problem = recipe.eval_k * len(regulator.prices) + recipe.routing_k * len(regulator.modes)
+            per_problem = recipe.eval_k * len(regulator.prices) + recipe.routing_k * len(regulator.choices)
             replies_to_score = 2 * per_problem * len(saved_problems(stage.folder, "test"))
             seconds = 3600 * recipe.max_hours - float(os.environ.get("SYS3_SECONDS_SPENT", 0))
             trainer.add_callback(Deadline(trainer, started, seconds, replies_to_score))

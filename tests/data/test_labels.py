@@ -2,6 +2,7 @@ import json
 import random
 import re
 from collections import Counter
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 from sys3.cli import main
 from sys3.core.errors import UserError
 from sys3.core.types import Outcome
-from sys3.data.labels.examples import make_examples, make_rehearsals, thinned_by_stake
+from sys3.data.labels.examples import label_run, make_examples, make_rehearsals, thinned_by_stake
 from sys3.data.labels.prices import headrooms, price_grid, run_prices
 from sys3.data.labels.rules import label_problems
 from sys3.eval.settings import HarnessSettings
@@ -112,6 +113,19 @@ def test_with_no_headroom_at_any_price_the_headline_is_the_middle():
 def test_a_headline_off_the_grid_is_refused():
     with pytest.raises(UserError, match="not one of the prices"):
         price_grid([], HarnessSettings(prices=[0.1], headline_price=0.2))
+
+
+@pytest.mark.parametrize("solved", [0, 1])
+def test_a_lone_mode_with_few_solutions_is_warned_of_and_with_none_refused(tmp_path, capsys, solved):
+    recipe = tiny.read_recipe(tiny.labelled_run(tmp_path, modes=[tiny.MODES[2].model_dump(mode="json")]))
+    table = tmp_path / "run/outcomes.jsonl"
+    rows = [
+        json.loads(line) | {"correct": n < solved} for n, line in enumerate(table.read_text().splitlines())
+    ]
+    table.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    with nullcontext() if solved else pytest.raises(UserError, match="no training problem has a correct"):
+        label_run(recipe)
+    assert ("only 4 of 192 labels" in capsys.readouterr().err) == solved
 
 
 def test_label_prints_the_mix_and_warns_when_one_mode_takes_it(tmp_path, capsys):

@@ -63,9 +63,30 @@ def test_thinking_is_never_closed_twice():
     assert targets([row], 0.01) == {("p", "think"): whole}
 
 
-def test_a_mode_without_probes_teaches_its_shortest_correct_sample():
+def test_a_title_ends_no_sentence():
+    whole = "So Mrs. Hilt has 7. That is all.\nA:7"
+    row = Outcome(
+        "p", "think", True, 40, completion=whole, trace="0", probes=[WrittenProbe(2, 4, True, GOLD, 2, "!")]
+    )
+    assert targets([row], 0.01) == {("p", "think"): "So Mrs. Hilt has 7.!"}
+
+
+def test_where_the_scorer_names_no_answer_the_probes_text_must_hold():
+    rows = [trace("sure", "77777777"), trace("slow", "12345777")]
+    unnamed = [replace(row, probes=[replace(p, answer=None) for p in row.probes]) for row in rows]
+    assert targets(unnamed, 0.001) == targets(rows, 0.001) != {}
+
+
+def test_of_partly_right_samples_the_best_at_the_price_is_taught():
+    rows = [Outcome("p", "think", score, n, completion=str(n)) for score, n in ((0.8, 10), (1, 30))]
+    tables = shortened_tables(rows, [THINK], [0.001, 0.1], 0.8)
+    assert [row.completion for table in tables.values() for row in table if row.completion] == ["30", "10"]
+
+
+def test_a_mode_without_probes_teaches_its_shortest_correct_sample_and_says_so(capsys):
     rows = [replace(trace("p", beliefs), probes=None) for beliefs in ("1777", "1", "17", "177")]
     assert targets(rows, 0.01) == {("p", "think"): text("17")}
+    assert "no probes to cut by in think" in capsys.readouterr().err
 
 
 def test_a_lower_rung_is_cut_by_its_traces_probes_within_its_own_budget():

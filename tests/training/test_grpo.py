@@ -207,4 +207,8 @@ HEALTHY = {
     ],
 )
 def test_guards(change, kinds):
-    assert list(findings([HEALTHY | change] * 3, first_gap=0.01)) == kinds
+    assert list(findings([HEALTHY | {"modes/b/share": 0.01} | change] * 3, first_gap=0.01)) == kinds
+
+
+def test_a_lone_mode_has_not_collapsed():
+    assert findings([{"modes/a/share": 1.0}] * 3, first_gap=None) == {}

@@ -223,6 +223,11 @@ class ModeSettings(Settings):
     """The modes, each with name, max_tokens, instruction, examples, thinking, budget, answer_cue,
     temperature, top_p, top_k, tools, max_tool_calls and tool_format; or, for a plan, name and steps."""
 
+    @property
+    def choices(self) -> tuple[Mode, ...]:
+        """The modes that routing is measured over. A lone mode leaves nothing to choose."""
+        return self.modes if len(self.modes) > 1 else ()
+
     @field_validator("modes", mode="before")
     @classmethod
     def _steps_by_name(cls, modes: Any) -> Any:

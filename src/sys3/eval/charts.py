@@ -91,12 +91,13 @@ def _label_prices(axes: Axes, report: Report) -> None:
         groups[-1][1].append(entry["price"])
     for (x, y), prices in groups:
         text = f"{prices[0]:g}" + (f" to {prices[-1]:g}" if len(prices) > 1 else "")
-        side = "right" if x > axes.dataLim.x1 - 2 * near[0] else "left"
+        # A frontier rises to the right, so above and to the left is clear of it.
+        side = "right" if x > axes.dataLim.x0 + len(text) * near[0] / 8 else "center"
         box = {"facecolor": "white", "alpha": 0.7, "linewidth": 0, "pad": 0.5}
         axes.annotate(
             text,
             (x, y),
-            (0, 8),
+            (-5, 6),
             textcoords="offset points",
             ha=side,
             color=colours[name or ""],

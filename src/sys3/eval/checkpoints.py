@@ -107,8 +107,7 @@ def _cases(
             f"the model was trained at prices {list(regulator.prices)}; score it within that range."
         )
     asks: list[tuple[float, Mode | None, int]] = [(price, None, settings.eval_k) for price in prices]
-    if settings.routing_k and len(regulator.modes) > 1:
-        asks += [(headline, mode, settings.routing_k) for mode in regulator.modes]
+    asks += [(headline, mode, settings.routing_k) for mode in regulator.choices if settings.routing_k]
     cases = []
     for price, forced, n in asks:
         for problem in problems:

@@ -175,6 +175,8 @@ def training_verdict(
         )
         cause = ", from its replies and not its choices" if gained else ""
         return _verdict("too_weak", f"{text}{cause}.", name)
+    if gained and len(base) == 1:
+        return _verdict("solver_only", f"Training paid through a better or shorter solver: {total}.", name)
     if gained and routing is None:
         text = (
             f"Training paid: {total}, but with no forced-mode table the gain cannot be credited to routing."

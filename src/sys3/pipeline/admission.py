@@ -71,7 +71,7 @@ def _named_by_other_keys(recipe: RunConfig) -> set[str | None]:
 
 def admit(recipe: C, collect: Callable[[C], None]) -> C:
     """The recipe with only the admitted modes. They are chosen once, unless what they were tried on changes."""
-    if not recipe.admission_problems or len(recipe.modes) == 1:
+    if not recipe.admission_problems or not recipe.choices:
         return recipe
     run, trial, listed = RunFolder.of(recipe), _trial(recipe), [mode.name for mode in recipe.modes]
     problems = [(p.messages, p.answer) for p in load_problems(trial)]

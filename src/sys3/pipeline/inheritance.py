@@ -13,6 +13,7 @@ from sys3.engines.settings import EngineSettings
 
 _OF_ONE_ROUND = re.compile(
     r"(validation_|test_)?data|(validation|test)_fraction|(max_\w+|admission)_problems|skip_bad_rows|output_dir"
+    r"|grpo_only_share"
 )
 
 

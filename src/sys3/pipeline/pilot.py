@@ -9,6 +9,7 @@ from sys3.core.errors import UserError
 from sys3.core.run_folder import RunFolder
 from sys3.core.storage import read_json
 from sys3.core.types import Split
+from sys3.data.outcomes.spool import without_completions
 from sys3.data.problems.splits import load_problems
 from sys3.eval.intervals import detectable_gain
 from sys3.eval.report import Report, Score, headline, table_of
@@ -16,7 +17,7 @@ from sys3.pipeline.admission import judge_modes
 from sys3.pipeline.demo.prepare import prepare_demo_inputs
 from sys3.pipeline.recipe import RunConfig
 from sys3.pipeline.run import run_pipeline
-from sys3.training.settings import planned_steps
+from sys3.training.settings import planned_steps, problems_of
 
 PROBLEMS: dict[Split, int] = {"train": 100, "validation": 20, "test": 80}
 MAX_STEPS = {"sft": 30, "grpo": 3}
@@ -25,8 +26,9 @@ MAX_STEPS = {"sft": 30, "grpo": 3}
 def _hours(
     recipe: RunConfig, pilot: RunFolder, seconds: Mapping[str, float], full: Counter[Any], prices: int
 ) -> None:
-    used = {split: min(count, full[split]) for split, count in PROBLEMS.items()}
-    growth = {"collect": full.total() / sum(used.values()), "eval": full["test"] / used["test"]}
+    collected = full.total() - full["train"] + problems_of(recipe, "collect", full["train"])
+    sampled = len({row.id for row in without_completions(pilot.outcomes)})
+    growth = {"collect": collected / sampled, "eval": full["test"] / min(PROBLEMS["test"], full["test"])}
     estimate = {stage: taken * growth.get(stage, 1) for stage, taken in seconds.items()}
     rows = [row for row in pilot.logged() if row["split"] == "train"]
     sft = next(row for row in reversed(rows) if row["stage"] == "sft" and "train_runtime" in row)
@@ -83,6 +85,8 @@ def run_pilot(recipe: RunConfig) -> None:
         smaller[stage] = getattr(recipe, stage) | {"max_steps": steps, "logging_steps": 1}
     # So few steps need not teach the mode tokens, and the later stages are still to be timed.
     smaller |= {"output_dir": pilot.path, "sft_check_replies": 0, "admission_problems": 0}
+    # A share of so few problems might not fill a GRPO batch.
+    smaller["grpo_only_share"] = 0
     seconds = run_pipeline(recipe.model_copy(update=smaller))
 
     report = cast(Report, read_json(pilot.path / "report.json"))
@@ -98,4 +102,5 @@ def run_pilot(recipe: RunConfig) -> None:
     print(
         "The pilot trains for a few steps only, so its own sft and grpo scores say nothing of the full run's."
     )
-    _print_admission(recipe, pilot)
+    if recipe.choices:
+        _print_admission(recipe, pilot)

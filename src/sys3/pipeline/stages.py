@@ -28,6 +28,7 @@ from sys3.pipeline.loader import read_config
 from sys3.pipeline.recipe import Recipe, RunConfig
 from sys3.rollout.prompt_limits import check_prompt_lengths
 from sys3.serving.fitting import write_estimates
+from sys3.tasks.scorer import load_scorer
 from sys3.training.export import exporting
 
 CUT_OFF_SHARE_TO_WARN_AT = 0.2
@@ -63,6 +64,7 @@ def collect_stage(recipe: RunConfig) -> None:
     note(f"{counts['train']:,} train, {counts['validation']:,} validation, {counts['test']:,} test problems")
     if uncollected := {problem.id: problem for problem in grpo_only(problems, recipe.grpo_only_share)}:
         note(f"{len(uncollected):,} of the training problems are left for GRPO.")
+        load_scorer(recipe).check(uncollected.values())
 
     def start_engine() -> Engine:
         # Here, so that a run with nothing to collect loads no tokenizer.
@@ -96,7 +98,7 @@ def label_stage(recipe: Recipe) -> None:
         table.add_row(f"{price:g}", *(f"{share:.1%}" for share in cells))
     print_rich(table)
     mode, share = max(mix[regulator.headline_price].items(), key=lambda item: item[1])
-    if share >= NEARLY_ALL and len(names) > 1:
+    if share >= NEARLY_ALL and recipe.choices:
         warn(
             f"'{mode}' takes {share:.0%} of the labels at the headline price {regulator.headline_price:g}, so "
             "there is little to route. Try other prices, or problems of more varied difficulty."

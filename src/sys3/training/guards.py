@@ -22,8 +22,9 @@ def findings(recent: Sequence[Mapping[str, Any]], first_gap: float | None) -> di
         return fmean([line[key] for line in recent if line.get(key) is not None] or [0])
 
     found = {}
-    for key in recent[-1]:
-        if key.startswith("modes/") and key.endswith("/share") and mean(key) > 0.95:
+    shares = [key for key in recent[-1] if key.startswith("modes/") and key.endswith("/share")]
+    for key in shares:
+        if len(shares) > 1 and mean(key) > 0.95:
             found["collapse"] = (
                 f"mode collapse: '{key.split('/')[1]}' takes {mean(key):.0%} of the choices over all prices. If "
                 "the labels were mixed, set rollout_modes: forced, which keeps trying every mode."

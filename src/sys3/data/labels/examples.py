@@ -24,6 +24,7 @@ from sys3.data.problems.snapshot import saved_problems
 
 NEARLY_ALL = 0.9
 FEW_SOLUTIONS = 0.25
+SOLVE_MORE = "Check max_tokens and the grading, give the modes worked examples, or use easier problems."
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,7 @@ def labels_and_rows(
         tables = [([price], table) for price, table in shortened.items()]
     for own_prices, table in tables:
         labels += (own := make_examples(table, own_prices, settings.label_rule, seed, min_score))
-        if len(settings.modes) == 1:
+        if not settings.choices:
             # With no choice to learn, a row without a solution teaches nothing.
             rows += [row for row in own if row.solution]
         else:
@@ -113,16 +114,17 @@ def labels_and_rows(
 
 
 def _warn_of_missing_solutions(rows: Sequence[SftRow], modes: Iterable[str]) -> None:
-    advice = "Check max_tokens and the grading, give the modes worked examples, or use easier problems."
     taught = [row.mode for row in rows if row.solution]
     if len(taught) < FEW_SOLUTIONS * len(rows):
         warn(
             f"only {len(taught)} of SFT's {len(rows)} rows have a correct solution. The rest train the mode "
-            f"token alone, and the model may learn to repeat it. {advice}"
+            f"token alone, and the model may learn to repeat it. {SOLVE_MORE}"
         )
     for mode in modes:
         if mode not in taught:
-            warn(f"SFT has no correct '{mode}' solution to learn from, so that mode will not work. {advice}")
+            warn(
+                f"SFT has no correct '{mode}' solution to learn from, so that mode will not work. {SOLVE_MORE}"
+            )
 
 
 def label_mix(examples: Iterable[SftRow]) -> dict[float, dict[str, float]]:
@@ -164,8 +166,12 @@ def label_run(settings: LabelSettings) -> tuple[list[SftRow], Regulator]:
         )
     prices, headline = run_prices(outcomes, settings, read_stamp(stage.folder, "label"))
     examples, taught = labels_and_rows(train, prices, settings)
+    if not (taught or settings.choices):
+        raise UserError(f"no training problem has a correct solution for SFT to learn. {SOLVE_MORE}")
     write_jsonl(stage.folder.labels, map(vars, taught))
     _warn_of_missing_solutions(taught, sorted(listed))
+    if not settings.choices and len(taught) < FEW_SOLUTIONS * len(examples):
+        warn(f"only {len(taught)} of {len(examples)} labels have a correct solution. {SOLVE_MORE}")
     task = statistics.mode((outcome.extra or {}).get("task", "answer") for outcome in train)
     stage.finish(
         _result(settings, train, taught, headline),

@@ -48,7 +48,9 @@ def _auto_grid(outcomes: Sequence[Outcome]) -> list[float]:
         # One mode is both the cheapest and the most accurate: price the dearest at a tenth of an answer.
         switches = [0.1 / max(1.0, *(cell.tokens for cell in fixed.values()))]
         warn(
-            f"no price separates the modes: on average '{best_utility(fixed, 0)}' wins at every price, so the "
+            "with one mode, the grid of `prices: auto` is arbitrary. Set `prices`."
+            if len(fixed) == 1
+            else f"no price separates the modes: on average '{best_utility(fixed, 0)}' wins at every price, so the "
             "grid of `prices: auto` is arbitrary. Routing needs a mode that buys accuracy with tokens: try other "
             "modes, higher caps or harder problems."
         )

@@ -8,16 +8,18 @@ wherever it happened to be right learns to guess, and does so at every price.
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from sys3.core.modes import END_OF_THINKING, Mode
+from sys3.core.progress import warn
 from sys3.core.types import Outcome
 from sys3.core.utility import utility
 from sys3.data.outcomes.cells import WrittenProbe
 
-_BREAK = re.compile(r"\n|(?<=[.!?]) (?=[A-Z])|(?<=[。！？])")
+_BREAK = re.compile(r"\n|(?<=[.!?])(?<!\b[DM][rs]\.)(?<!\bMrs\.) (?=[A-Z])|(?<=[。！？])")
 
 
 class _Stop(NamedTuple):
@@ -63,14 +65,17 @@ def _written(outcome: Outcome) -> list[WrittenProbe]:
     return [probe for probe in outcome.probes or () if isinstance(probe, WrittenProbe)]
 
 
-def _only_shortest(rows: Sequence[Outcome], stops: Sequence[_Stop], min_score: float) -> Iterator[Outcome]:
-    """Every row keeps its score and cost, but only a problem's shortest correct one has its text."""
-    solved = set()
-    for row, stop in sorted(zip(rows, stops, strict=True), key=lambda pair: pair[1].tokens):
-        text = None
-        if stop.correct >= min_score and row.id not in solved and (completion := row.completion):
-            solved.add(row.id)
-            text = completion[: stop.characters] + stop.text
+def _with_best_text(
+    rows: Sequence[Outcome], stops: Sequence[_Stop], price: float, min_score: float
+) -> Iterator[Outcome]:
+    """Every row keeps its score and cost, but of a problem's correct ones only the best has its text."""
+    pairs = sorted(zip(rows, stops, strict=True), key=lambda pair: pair[1].tokens)
+    best: dict[str, Outcome] = {}
+    for row, stop in sorted(pairs, key=lambda pair: -utility(pair[1].correct, pair[1].tokens, price)):
+        if stop.correct >= min_score:
+            best.setdefault(row.id, row)
+    for row, stop in pairs:
+        text = (row.completion or "")[: stop.characters] + stop.text if best.get(row.id) is row else None
         yield Outcome(row.id, row.mode, stop.correct, stop.tokens, completion=text)
 
 
@@ -79,12 +84,23 @@ def shortened_tables(
 ) -> dict[float, list[Outcome]]:
     # Only a ladder's top rung is probed, and the others share its trace up to their budgets.
     by_trace = {(row.id, row.trace): _written(row) for row in train if row.trace and row.probes}
-    tables = defaultdict(list)
+    earliest = min((probe.at for probes in by_trace.values() for probe in probes), default=0)
+    tables, uncut = defaultdict(list), []
     for mode in modes:
         rows, reach = [row for row in train if row.mode == mode.name], mode.budget or np.inf
         probes = [[p for p in by_trace.get((row.id, row.trace or ""), ()) if p.at < reach] for row in rows]
+        if not any(probe.answer for own in probes for probe in own):
+            # Code, a judge and a user's grader name no answer, so the whole text must hold.
+            probes = [[replace(probe, answer=probe.text) for probe in own] for own in probes]
         points = sorted({probe.at for own in probes for probe in own})
+        if not (points or mode.needs_rollout) and any(row.tokens > earliest for row in rows):
+            uncut.append(mode.name)
         stops = [_stops(row, own, points) for row, own in zip(rows, probes, strict=True)]
         for price in prices if rows else ():
-            tables[price] += _only_shortest(rows, _best_stops(stops, points, price), min_score)
+            tables[price] += _with_best_text(rows, _best_stops(stops, points, price), price, min_score)
+    if uncut:
+        warn(
+            f"shorten: no probes to cut by in {', '.join(uncut)}, so each price teaches the same solutions there. "
+            "Collect with probe_at. A ladder's lower rungs need that from the start, and without `adaptive`."
+        )
     return dict(tables)

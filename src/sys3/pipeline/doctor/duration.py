@@ -99,7 +99,7 @@ def _as_collected(recipe: Recipe, work: Workload) -> Workload:
 
 
 def efforts(recipe: Recipe, work: Workload, card: Card) -> dict[str, Effort]:
-    speeds, gpus, modes = _Speeds(recipe, work, card), recipe.num_processes, len(recipe.modes)
+    speeds, gpus, modes = _Speeds(recipe, work, card), recipe.num_processes, len(recipe.choices)
     traces = _as_collected(recipe, work)
     problems = {**work.problems, "train": problems_of(recipe, "collect", work.problems["train"])}
     collected = sum(problems.values()) * len(traces.reply_tokens) * recipe.k
