@@ -12,8 +12,9 @@ max_test_problems: 700
 # The bare question, greedy, is the base model at its best without examples.
 modes:
   - {name: own, instruction: '', budget: 192, answer_cue: "\nThe answer is:", max_tokens: 206}
-probe_at: [32, 48, 64, 80, 100, 128]
-prices: [0.005]
+# An answer forced at 32 tokens is nearly always a guess, yet this price would teach it.
+probe_at: [48, 64, 80, 100, 128]
+prices: [0.014]
 shorten: true
 grpo_only_share: 0.3
 
@@ -30,7 +31,6 @@ sft:
   learning_rate: 7.0e-4
   warmup_steps: 5
   per_device_train_batch_size: 4
-  gradient_accumulation_steps: 2
   train_sampling_strategy: batch_rebalance
   logging_steps: 10
 
@@ -45,6 +45,6 @@ grpo:
   gradient_accumulation_steps: 16
   # Two steps' rollouts at once, since small batches are slow to generate.
   steps_per_generation: 32
-  max_steps: 40
-  save_steps: 20
+  max_steps: 20
+  save_steps: 10
   logging_steps: 2
