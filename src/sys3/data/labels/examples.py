@@ -171,7 +171,8 @@ def label_run(settings: LabelSettings) -> tuple[list[SftRow], Regulator]:
     write_jsonl(stage.folder.labels, map(vars, taught))
     _warn_of_missing_solutions(taught, sorted(listed))
     if not settings.choices and len(taught) < FEW_SOLUTIONS * len(examples):
-        warn(f"only {len(taught)} of {len(examples)} labels have a correct solution. {SOLVE_MORE}")
+        cut = ", once cut for their price" if settings.shorten else ""
+        warn(f"only {len(taught)} of {len(examples)} labels have a correct solution{cut}. {SOLVE_MORE}")
     task = statistics.mode((outcome.extra or {}).get("task", "answer") for outcome in train)
     stage.finish(
         _result(settings, train, taught, headline),
