@@ -98,6 +98,14 @@ def test_without_a_forced_table_nothing_is_credited_to_routing():
     assert report["verdict"]["kind"] == "untested"
 
 
+def test_with_one_mode_the_gain_is_the_solvers():
+    problems, base = base_of(ROUTABLE)
+    perfect = World(((1.0, 1.0, 1.0),) * 3).checkpoint("grpo", problems, [PRICE], (0, 0, 0), seed=1)
+    lone = [row for row in base if row.mode == base[0].mode]
+    verdict = evaluate(lone, SETTINGS, [replace(perfect, forced={})])["training_verdict"]
+    assert verdict["kind"] == "solver_only" and "routing" not in verdict["text"]
+
+
 def test_checkpoints_are_paired_on_shared_problems_and_the_last_is_judged():
     problems, base = base_of(ROUTABLE)
     good = ROUTABLE.checkpoint("first", problems, [PRICE, 0.02], (0, 1, 2), seed=1)

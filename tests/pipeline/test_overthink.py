@@ -84,6 +84,8 @@ def test_one_mode_is_enough_to_train_and_grpo_gets_the_problems_that_sft_never_s
     assert collected | apart == {problem.id for problem in saved_problems(run, "train")}
     one_epoch = recipe.model_copy(update={"sft": {"per_device_train_batch_size": 1}})
     assert planned_steps(one_epoch, "sft", 50, 1) == 20
+    again = load_settings(RunConfig, ["--model_name_or_path", str(run.export), "--data", "new.jsonl"])
+    assert (again.shorten, again.grpo_only_share) == (True, 0)
     with pytest.raises(UserError, match="labelled with a lower grpo_only_share"):
         grpo_problems(recipe.model_copy(update={"grpo_only_share": 0.8}))
 

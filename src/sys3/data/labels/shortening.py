@@ -6,7 +6,6 @@ wherever it happened to be right learns to guess, and does so at every price.
 """
 
 import re
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -85,7 +84,8 @@ def shortened_tables(
     # Only a ladder's top rung is probed, and the others share its trace up to their budgets.
     by_trace = {(row.id, row.trace): _written(row) for row in train if row.trace and row.probes}
     earliest = min((probe.at for probes in by_trace.values() for probe in probes), default=0)
-    tables, uncut = defaultdict(list), []
+    tables: dict[float, list[Outcome]] = {price: [] for price in prices}
+    uncut = []
     for mode in modes:
         rows, reach = [row for row in train if row.mode == mode.name], mode.budget or np.inf
         probes = [[p for p in by_trace.get((row.id, row.trace or ""), ()) if p.at < reach] for row in rows]
@@ -103,4 +103,4 @@ def shortened_tables(
             f"shorten: no probes to cut by in {', '.join(uncut)}, so each price teaches the same solutions there. "
             "Collect with probe_at. A ladder's lower rungs need that from the start, and without `adaptive`."
         )
-    return dict(tables)
+    return tables
