@@ -38,7 +38,7 @@ grpo:
   use_vllm: true
   use_peft: true
   learning_rate: 3.0e-4
-  # At 1, this model's reasoning falls apart.
+  # Below the usual 1, since sampling costs this model much of its accuracy.
   temperature: 0.7
   num_generations: 4
   per_device_train_batch_size: 1

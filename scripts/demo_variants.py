@@ -32,18 +32,8 @@ def sys3(*arguments):
         main([str(argument) for argument in arguments])
 
 
-def demo_flags(runs, seed, world="products"):
-    name = "demo" if world == "products" else world
-    return [
-        "--config",
-        "demo",
-        "--demo_world",
-        world,
-        "--seed",
-        str(seed),
-        "--output_dir",
-        f"{runs}/{name}-{seed}",
-    ]
+def demo_flags(runs, seed):
+    return ["--config", "demo", "--seed", str(seed), "--output_dir", f"{runs}/demo-{seed}"]
 
 
 def recipe_of(flags):
