@@ -1,12 +1,13 @@
 """The regression check and its cure. scripts/bench_regression.py shows both on a pretrained model."""
 
 import json
+from pathlib import Path
 
 import pytest
 import tiny
 
 from sys3.cli import main
-from sys3.config.data import TaskSettings
+from sys3.config.data import Source, TaskSettings
 from sys3.engines.transformers import TransformersEngine
 from sys3.grading.scorer import load_scorer
 from sys3.harness.regression import CHECKED, Pair, general_prompts, judged
@@ -53,6 +54,17 @@ def test_a_model_that_loses_its_formats_is_caught():
         0,
         1,
     )
+
+
+def test_a_users_prompts_are_graded_by_their_shape_though_they_name_no_task(tmp_path):
+    named = [json.loads(line) for line in Path(CHECKED[1].path).read_text().splitlines()]
+    rows = [{key: value for key, value in row.items() if key != "task"} for row in named]
+    offered = next(row["tools"] for row in rows if "tools" in row)
+    rows += [{"question": "Hello"}, {"question": "Look it up", "tools": offered}]
+    (tmp_path / "own.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    read = {p.question: (p.task, p.answer) for p in general_prompts([Source(path=f"{tmp_path}/own.jsonl")])}
+    assert read.pop("Hello") == read.pop("Look it up") == ("answer", "")
+    assert read == {problem.question: (problem.task, problem.answer) for problem in STRUCTURED}
 
 
 def test_the_bundled_prompts_hide_their_answers_and_are_not_the_anchors():

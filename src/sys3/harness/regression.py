@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +24,8 @@ from sys3.grading.scorer import Scorer
 from sys3.harness.formatting import percent
 from sys3.harness.intervals import paired_change
 from sys3.harness.report import Harm, HarmedReply, Regression, Report, TableOf
+from sys3.problems.entries import Entry, entry_of
+from sys3.problems.rows import BadCell, Row
 from sys3.problems.sources import read_entries
 from sys3.rollout.machine import Rollout
 from sys3.types import Ending, Failure, Problem, Trajectory
@@ -31,9 +34,21 @@ CHECKED = [Source(path=str(Path(__file__).with_name(name))) for name in ("checke
 GREEDY = {"temperature": 0.0}
 
 
+def _with_its_task(entry: Entry, source: Source) -> Problem:
+    """A row that need have no answer is read as a plain question. Its shape may call for another task."""
+    problem = entry.problem
+    if problem.task == "answer" and not problem.logged:
+        with suppress(BadCell):
+            row = Row(problem.row, entry.row.place, entry.row.file)
+            whole = entry_of(row, source, problem.source, needs_answer=True).problem
+            if whole.task == "instructions" or (whole.task in ("json", "tool_call", "sql") and whole.answer):
+                return whole
+    return problem
+
+
 def general_prompts(sources: Sequence[Source], skip_bad_rows: bool = False) -> list[Problem]:
     """The distinct prompts, in hash order, so that any prefix is a fair sample. They need no answers."""
-    problems = (e.problem for s in sources for e in read_entries(s, False, skip_bad_rows))
+    problems = (_with_its_task(e, s) for s in sources for e in read_entries(s, False, skip_bad_rows))
     by_chat = {fingerprint(problem.messages): problem for problem in problems}
     return [by_chat[key] for key in sorted(by_chat)]
 
