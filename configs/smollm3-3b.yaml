@@ -1,6 +1,5 @@
-# SmolLM3-3B on mixed traffic: a LoRA adapter that either answers at once or thinks briefly.
+# SmolLM3-3B on mixed traffic: a LoRA adapter that either answers concisely or thinks briefly.
 # Hardware: two CPU cores and 20 GB, or any GPU. docs/results.md has its commands, time and figures on a CPU.
-# Its SFT settings are untuned, and gave an adapter that spends more than the base model.
 # `python scripts/example_log.py DATA_FOLDER mixed` writes the logs.
 output_dir: runs/smollm3-3b
 model_name_or_path: HuggingFaceTB/SmolLM3-3B
@@ -11,8 +10,13 @@ test_data: mixed/test
 reply_format: native
 # Left to itself the model often skips its thinking, so the baseline `as_served` is collected beside these.
 modes:
-  - {name: no_think, max_tokens: 1536}
-  - {name: brief, thinking: true, opening: 'Okay, I will keep this short.', budget: 1024, max_tokens: 1536}
+  - name: concise
+    instruction: >-
+      Be concise: give only the steps that you need, then the answer in the form that was asked for,
+      and nothing after it.
+    max_tokens: 1536
+  # A collected reply that passes this cap counts as wrong, so the adapter learns to think only where that is quick.
+  - {name: brief, thinking: true, opening: 'Okay, I will keep this short.', max_tokens: 400}
 prices: [1.0e-4]
 
 engine: vllm
@@ -25,8 +29,9 @@ k: 1
 routing_k: 0
 checkpoint_problems: 0
 sft_check_replies: 0
-sft_reply_tokens: 16
 rehearsal: 0
+# At full weight, the unclipped choice would drown the concise style.
+mode_loss_weight: 0.1
 # The opening already shortens the thinking. The adapter is still anchored if it drifts.
 brief_requests: []
 drift_prompts: 4
@@ -34,13 +39,17 @@ max_regression_prompts: 24
 
 sft:
   lora_r: 8
-  lora_alpha: 32
+  lora_alpha: 16
   # Two matrices in each of the top 8 of the 36 layers, since a CPU is slow both to train and to serve more.
   lora_target_modules: '.*\.(2[89]|3[0-5])\..*(o|down)_proj'
-  learning_rate: 1.0e-3
-  warmup_steps: 1
+  learning_rate: 5.0e-4
+  warmup_steps: 4
+  num_train_epochs: 2
+  # Few labels say to think, and their gradients are large. Clipping them would teach the model never to think.
+  max_grad_norm: 0
+  data_seed: 1
   per_device_train_batch_size: 1
-  gradient_accumulation_steps: 6
+  gradient_accumulation_steps: 4
   logging_steps: 1
 
 distill: {max_steps: 4, gradient_accumulation_steps: 4, logging_steps: 1}

@@ -15,7 +15,7 @@ from sys3.config.data import Source
 from sys3.problems import read_problems
 
 # Each data set gives so many requests to a split. The test's come first, so that the others can grow.
-REQUESTS = {"test": 50, "validation": 4, "train": 24}
+REQUESTS = {"test": 50, "validation": 10, "train": 36}
 GENERAL_PROMPT = "You are a helpful assistant."
 SOURCES = {
     "gsm8k": ("gsm8k/train.jsonl", "Solve the word problem, and put the final answer in \\boxed{}."),

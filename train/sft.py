@@ -37,13 +37,11 @@ def train(recipe: Recipe, stage: Stage) -> None:
     )
     with training_stage(recipe, stage):
         model, tokenizer = load_starting_model(recipe, manifest)
-        # The base already writes a native reply, so its start is enough to keep that as it is.
-        reply_tokens = recipe.sft_reply_tokens if manifest.is_native and not recipe.shorten else None
         trainer = ModeSFTTrainer(
             model,
             args,
             train_dataset=sft_rows(
-                examples, problems, tokenizer, manifest, recipe.max_prompt_tokens, reply_tokens
+                examples, problems, tokenizer, manifest, recipe.max_prompt_tokens, recipe.taught_reply_tokens
             ),
             processing_class=tokenizer,
             mode_loss_weight=recipe.mode_loss_weight,

@@ -4,6 +4,7 @@ import copy
 import json
 import random
 import shutil
+from collections import Counter
 
 import pytest
 import thinking_model
@@ -14,9 +15,11 @@ from safetensors.torch import load_file, save_file
 from thinking_model import BLUNT, BRIEF, EMPTY_BLOCK, NUMBERS, THOUGHT, chat, greedy_reply
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import sys3
 from sys3.cli import main
 from sys3.core.run_folder import RunFolder, read_stamp, upstream_of
 from sys3.harness.report import headline
+from sys3.outcomes import read_outcomes
 from sys3.training.checkpoints import Checkpoint, Scores, best_checkpoint
 from sys3.training.distill import DistillTrainer, Trial, best_trial
 from sys3.training.on_policy import why_start_is_better
@@ -48,6 +51,22 @@ def general_prompts(folder):
     rows = [{"question": f"hard{a}{b}"} for a in NUMBERS[:6] for b in NUMBERS[:4]]
     (folder / "general.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     return ["--anchor_data", str(folder / "general.jsonl"), "--anchor_share=0.5", "--drift_prompts=8"]
+
+
+def test_sft_alone_teaches_what_a_modes_own_instruction_draws_and_serves_it_unasked(distilled, tmp_path):
+    modes = [{"name": "no_think", "max_tokens": 12}]
+    modes += [{"name": "think", "thinking": True, "instruction": BRIEF, "max_tokens": 24}]
+    flags = ["--config", str(distilled), "--output_dir", str(tmp_path), "--modes", json.dumps(modes)]
+    for command in (["collect"], ["label"], ["sft"], ["export", "--stage=sft"]):
+        main([*command, *flags, "--reply_format=native", "--sft_reply_tokens=1"])
+    thoughts = Counter((row.mode, THOUGHT in row.completion) for row in read_outcomes(tmp_path))
+    assert thoughts["as_served", True] > thoughts["as_served", False] and not thoughts["think", True]
+
+    adapter = RunFolder(tmp_path).adapter
+    with sys3.load(adapter, base_model=str(distilled.parent / "base"), temperature=0) as model:
+        easy, hard = (model.ask(chat(kind, NUMBERS[4])) for kind in ("easy", "hard"))
+    assert (easy.thinking, easy.text, hard.thinking, hard.text) == ("", "7", "Let", "7")
+    assert not any(BRIEF in (adapter / name).read_text() for name in ("README.md", "sys3.json"))
 
 
 def test_the_adapter_thinks_as_briefly_as_its_teacher_and_keeps_its_choice(distilled):

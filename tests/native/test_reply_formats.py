@@ -124,6 +124,12 @@ def test_the_models_own_choice_gets_no_cue_since_a_stock_server_gives_none():
     assert (reply.mode, reply.ending) == ("think", Ending.CAP)
 
 
+def test_an_adapters_whole_reply_stands_though_it_passed_its_own_modes_cap():
+    text = "<think>\n\n</think>\n\n" + "x" * (NO_THINK.max_tokens + 9)
+    reply = reply_to(QWEN3, Rollout.of_problem(PROBLEM, MANIFEST, 0.001), text)
+    assert (reply.mode, reply.ending) == ("no_think", Ending.FINISHED)
+
+
 def test_thinking_that_the_prompt_opened_and_nothing_closed_is_no_answer():
     tokenizer = tokenizer_with("qwen3_5_think")
     rollout = Rollout.of_problem(PROBLEM, manifest_for(tokenizer), 0.001)
@@ -160,6 +166,14 @@ def test_sft_teaches_the_head_at_its_weight_and_never_ends_a_reply_that_it_cut()
     assert sum(cut["solution_weights"]) == pytest.approx(1)
 
 
+def test_spelling_out_an_opening_counts_as_one_token_of_the_choice():
+    manifest = manifest_for(QWEN3, (NO_THINK, BRIEF))
+    (row,) = sft_rows([SftRow("p", 0.001, "brief", None, weight=3)], [PROBLEM], QWEN3, manifest, 99)
+    start, line_break, *opening = (weight for weight in row["choice_weights"] if weight)
+    assert taught(row) == "<think>\nIn short," and len(opening) > 1
+    assert (start, line_break, sum(opening)) == pytest.approx((3, 3, 3))
+
+
 def test_sft_moves_a_cue_out_of_the_middle_of_a_word():
     cue = THINK.cue_in("en")
     forced, finished = ("so we add the two numbers toge", "so we add")
@@ -176,8 +190,10 @@ def test_sft_moves_a_cue_out_of_the_middle_of_a_word():
     ]
 
 
-def test_labels_are_weighted_by_their_stake_and_none_is_dropped():
-    table = [Outcome("easy", "no_think", 1, 10), Outcome("easy", "think", 1, 110)]
+@pytest.mark.parametrize("is_adaptive", [False, True])
+def test_labels_are_weighted_by_their_stake_and_none_is_dropped(is_adaptive):
+    table = [Outcome("easy", "no_think", 1, 10)]
+    table += [] if is_adaptive else [Outcome("easy", "think", 1, 110)]
     table += [Outcome("hard", "no_think", 0, 10), Outcome("hard", "think", 1, 110)]
     labels = [SftRow("easy", 0.001, "no_think", None), SftRow("hard", 0.001, "think", None)]
     assert [row.weight for row in weighted_by_stake(table, labels)] == pytest.approx([0.2, 1.8])
@@ -226,7 +242,7 @@ def test_a_new_run_on_a_thinking_model_is_native_with_the_model_as_served_for_a_
 @pytest.mark.parametrize(
     ("keys", "cause"),
     [
-        ({"modes": (NO_THINK, THINK.model_copy(update={"instruction": "Go on."}))}, "different instructions"),
+        ({"modes": (NO_THINK, THINK.model_copy(update={"temperature": 0.1}))}, "sampling of its own"),
         ({"modes": (THINK, THINK.model_copy(update={"name": "more"}))}, "start alike"),
         ({"sft": {"use_peft": False}}, "use_peft is false"),
         ({"grpo": {"lora_r": 4}}, "continues SFT's LoRA"),
@@ -236,6 +252,21 @@ def test_what_native_cannot_do_is_tagged_by_default_and_refused_by_name(model, t
     assert recipe_of(model, tmp_path, **keys).reply_format == "tagged"
     with pytest.raises(UserError, match=cause):
         recipe_of(model, tmp_path, reply_format="native", **keys)
+
+
+@pytest.mark.parametrize(("others", "served"), [("", ""), ("Stop.", ""), ("Go on.", "Go on.")])
+def test_the_baseline_gets_an_instruction_only_if_every_mode_shares_it(model, tmp_path, others, served):
+    modes = [NO_THINK.model_copy(update={"instruction": others})]
+    modes += [THINK.model_copy(update={"instruction": "Go on."})]
+    assert recipe_of(model, tmp_path, modes).reply_format == ("native" if served else "tagged")
+    recipe = recipe_of(model, tmp_path, modes, reply_format="native")
+    assert [mode.instruction for mode in recipe.modes] == [others, "Go on.", served]
+    assert recipe.taught_reply_tokens == (recipe.sft_reply_tokens if served else None)
+
+
+def test_the_baseline_has_the_room_of_the_longest_mode(model, tmp_path):
+    baseline = recipe_of(model, tmp_path, (NO_THINK.model_copy(update={"max_tokens": 800}), BRIEF)).modes[-1]
+    assert (baseline.name, baseline.budget, baseline.max_tokens) == (AS_SERVED, 700, 800)
 
 
 def start_run(recipe):

@@ -53,7 +53,8 @@ class TrainingSettings(ScoringSettings, LabelSettings, EngineSettings, DataSetti
     mode_loss_weight: PositiveFloat = 1.0
     """SFT's weight on the head that names a row's mode, against 1 for the mean over its solution."""
     sft_reply_tokens: PositiveInt = 64
-    """In the native format, SFT trains on a reply's head and so many tokens after it, unless `shorten` is set."""
+    """In the native format, SFT trains on a reply's head and so many tokens after it. With `shorten`, or with modes
+    that have their own instructions, it trains on whole replies."""
     brief_requests: Annotated[tuple[BriefRequest, ...], OneOrMore] = DEFAULT_BRIEF_REQUESTS
     """Ways to ask for brief thinking, each with an instruction, an opening or both. In a native run, distill
     teaches the best of them, if it beats not asking. [] turns that off."""
@@ -113,6 +114,12 @@ class TrainingSettings(ScoringSettings, LabelSettings, EngineSettings, DataSetti
         if "num_train_epochs" in self.distill:
             del defaults["max_steps"]
         return defaults | keys | self.distill | {"use_peft": True}
+
+    @property
+    def taught_reply_tokens(self) -> int | None:
+        """None where SFT teaches whole replies. Where the base already writes them, their start keeps them so."""
+        is_new_style = self.reply_format != "native" or self.shorten or self.has_own_instructions
+        return None if is_new_style else self.sft_reply_tokens
 
     @property
     def deadline(self) -> float:

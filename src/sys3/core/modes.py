@@ -273,6 +273,17 @@ class ModeSettings(Settings):
         return any(mode.native for mode in self.modes)
 
     @property
+    def has_own_instructions(self) -> bool:
+        """Whether the modes' instructions differ. Each then only draws its mode's samples, and is never served."""
+        return len({mode.instruction_in("en") for mode in self.modes}) > 1
+
+    @property
+    def uninstructed_modes(self) -> tuple[Mode, ...]:
+        """The modes as an adapter is asked: with the instruction that they all share, or else with none."""
+        cleared = {"instruction": ""} if self.has_own_instructions else {}
+        return tuple(mode.model_copy(update=cleared) for mode in self.modes)
+
+    @property
     def choices(self) -> tuple[Mode, ...]:
         """The modes that routing is measured over. A lone mode leaves nothing to choose."""
         return self.taught_modes if len(self.taught_modes) > 1 else ()

@@ -120,14 +120,12 @@ class ThinkingTemplate:
 
 
 def why_not_native(modes: Sequence[Mode]) -> str | None:
-    """What keeps these modes from the native format, which draws them all from one prompt."""
+    """What keeps these modes from the native format."""
     if not any(mode.thinking for mode in modes):
         return "no mode has thinking: true"
     for mode in modes:
         if mode.needs_rollout or mode.examples or mode.sampling:
             return f"mode '{mode.name}' has tools, steps, examples or sampling of its own"
-    if len({mode.instruction_in("en") for mode in modes}) > 1:
-        return "the modes have different instructions"
     taught = [mode for mode in modes if mode.name != AS_SERVED]
     if len({(mode.thinking, mode.opening or "") for mode in taught}) < len(taught):
         return (

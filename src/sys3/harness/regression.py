@@ -42,7 +42,8 @@ def _with_its_task(entry: Entry, source: Source) -> Problem:
             row = Row(problem.row, entry.row.place, entry.row.file)
             whole = entry_of(row, source, problem.source, needs_answer=True).problem
             if whole.task == "instructions" or (whole.task in ("json", "tool_call", "sql") and whole.answer):
-                return whole
+                system = problem.system or whole.system
+                return replace(whole, id=problem.id, system=system, workload=problem.workload)
     return problem
 
 

@@ -3,7 +3,7 @@
 import random
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,14 +12,14 @@ from sys3.config.collection import LabelSettings
 from sys3.core.instructions import wording_of
 from sys3.core.manifest import Manifest
 from sys3.core.migrations import mode_fingerprint
-from sys3.core.modes import Mode
+from sys3.core.modes import AS_SERVED, Mode
 from sys3.core.progress import warn
 from sys3.core.reply_formats import usual_thinking_mode
 from sys3.core.run_folder import RunFolder, Stage, read_stamp
 from sys3.core.storage import long_fingerprint, read_jsonl, write_jsonl
 from sys3.errors import UserError
 from sys3.grading.base import has_real_score
-from sys3.labels.rules import cell_means, label_problems, run_prices
+from sys3.labels.rules import MeanOutcome, cell_means, label_problems, run_prices
 from sys3.labels.shortening import shortened_tables
 from sys3.outcomes.table import SpooledText, iter_outcomes, spooled_outcomes, unread_completion
 from sys3.problems.rounds import saved_problems
@@ -99,18 +99,35 @@ def make_rehearsals(
     return rehearsals
 
 
-def _stakes(train: Sequence[Outcome], labelled: Sequence[SftRow]) -> list[float]:
+def _stakes(means: Mapping[str, Mapping[str, MeanOutcome]], labelled: Sequence[SftRow]) -> list[float]:
     """For each label, the utility between its problem's best mode and its worst."""
-    means, stakes = cell_means(train), []
+    stakes = []
     for row in labelled:
         utilities = [utility(mean.accuracy, mean.tokens, row.price) for mean in means[row.id].values()]
         stakes.append(max(utilities) - min(utilities))
     return stakes
 
 
+def _with_skipped_modes(train: Sequence[Outcome]) -> dict[str, dict[str, MeanOutcome]]:
+    """Adaptive collection skips a mode that cannot win. It counts as equally right, and no shorter.
+
+    Left out, an easy problem would have no stake, and the model would learn only where to think.
+    """
+    usual = {
+        mode: statistics.fmean(row.tokens for row in train if row.mode == mode)
+        for mode in {row.mode for row in train}
+    }
+    means = cell_means(train)
+    for cells in means.values():
+        best = max(cells.values(), key=lambda cell: cell.accuracy)
+        for mode in usual.keys() - cells.keys():
+            cells[mode] = MeanOutcome(best.accuracy, max(usual[mode], best.tokens))
+    return means
+
+
 def weighted_by_stake(train: Sequence[Outcome], labelled: Sequence[SftRow]) -> list[SftRow]:
     """Weights each label by what the worst choice would lose. At each price the weights average 1."""
-    stakes, by_price = _stakes(train, labelled), defaultdict(list)
+    stakes, by_price = _stakes(_with_skipped_modes(train), labelled), defaultdict(list)
     for row, stake in zip(labelled, stakes, strict=True):
         by_price[row.price].append(stake)
     means = {price: statistics.fmean(own) for price, own in by_price.items()}
@@ -127,7 +144,7 @@ def thinned_by_stake(train: Sequence[Outcome], labelled: Sequence[SftRow], seed:
     mode, though a wrong cheap reply saves little and a missed answer costs much.
     """
     rows = []
-    for row, stake in zip(labelled, _stakes(train, labelled), strict=True):
+    for row, stake in zip(labelled, _stakes(cell_means(train), labelled), strict=True):
         if random.Random(f"{seed} {row.id} {row.price} stake").random() < stake:
             rows.append(row)
         elif row.solution:
@@ -257,7 +274,9 @@ def labelled_manifest(settings: LabelSettings, folder: RunFolder) -> Manifest | 
     stamp = read_stamp(folder, "label")
     if not stamp:
         return None
-    own = settings.model_dump(include=set(Manifest.model_fields)) | {"modes": settings.taught_modes}
+    modes = settings.uninstructed_modes if settings.is_native else settings.modes
+    taught = [mode for mode in modes if mode.name != AS_SERVED]
+    own = settings.model_dump(include=set(Manifest.model_fields)) | {"modes": taught}
     labelled = {key: value for key, value in stamp.items() if key in ("prices", "headline_price", "task")}
     return Manifest.model_validate(own | labelled)
 

@@ -89,8 +89,8 @@ def training_memory(recipe: Recipe, stage: str, work: RunSize) -> TrainingMemory
         copies = trained * (size + 4 * (recipe.num_processes > 1))
 
     length = longest_row(recipe, work)
-    if stage == "sft" and recipe.reply_format == "native" and not recipe.shorten:
-        length = work.longest_prompt + recipe.sft_reply_tokens
+    if stage == "sft" and recipe.taught_reply_tokens:
+        length = work.longest_prompt + recipe.taught_reply_tokens
     tokens = keys.get("per_device_train_batch_size", TRL_BATCH_SIZE) * length
     layer = layer_activations(shape, size, lora)
     if keys.get("gradient_checkpointing", True):
@@ -312,7 +312,7 @@ def _with_keys(recipe: R, stage: str, **keys: object) -> R:
 def _with_pass_size(recipe: R, stage: str, work: RunSize, memory: float) -> R:
     """The largest pass that fits and pays. The rows of a step stay the same, so a run can move to another card."""
     rows = rows_per_step(recipe, stage) // recipe.num_processes
-    row_tokens = work.mean_prompt + (recipe.sft_reply_tokens if stage == "sft" else work.mean_reply)
+    row_tokens = work.mean_prompt + ((stage == "sft" and recipe.taught_reply_tokens) or work.mean_reply)
     for size in PASS_SIZES:
         sized = _with_keys(
             recipe, stage, per_device_train_batch_size=size, gradient_accumulation_steps=rows // size

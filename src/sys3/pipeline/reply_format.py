@@ -47,14 +47,14 @@ def _why_not_one_lora(recipe: Recipe) -> str | None:
 
 
 def _with_baseline(recipe: R) -> R:
-    """Adds the base model as it is served today, with as much room as the usual thinking mode has."""
+    """Adds the base model as it is served today, with as much room as the adapter will have."""
     if any(mode.name == AS_SERVED for mode in recipe.modes):
         return recipe.model_copy(update={"baseline": recipe.baseline or AS_SERVED})
     if recipe.baseline not in (None, AS_SERVED) or Manifest.of(recipe.model_name_or_path):
         return recipe
-    as_served = usual_thinking_mode(recipe.modes).model_copy(
-        update={"name": AS_SERVED, "opening": None, "native": None}
-    )
+    usual, cap = usual_thinking_mode(recipe.uninstructed_modes), max(m.max_tokens for m in recipe.modes)
+    room = {"max_tokens": cap, "budget": cap * 7 // 8} if usual.max_tokens < cap else {}
+    as_served = usual.model_copy(update={"name": AS_SERVED, "opening": None, "native": None, **room})
     return recipe.model_copy(update={"modes": (*recipe.modes, as_served), "baseline": AS_SERVED})
 
 
@@ -149,6 +149,8 @@ def with_reply_format(recipe: R, stored: Mapping[str, Any]) -> R:
         if wanted:
             raise UserError(f"reply_format is native, but {reason}.")
         return _as_tagged(recipe, reason)
+    if recipe.has_own_instructions and not (wanted or recipe.is_native):
+        return _as_tagged(recipe, "modes with different instructions are tagged unless you set reply_format")
     if recipe.is_native:
         return with_heads(_as_native(recipe))
     if not (isinstance(read_template(), ThinkingTemplate) or wanted):

@@ -362,10 +362,10 @@ class Rollout:
 
     def _ended(self, trajectory: Trajectory) -> Trajectory:
         mode = self._mode_of(trajectory)
-        too_long = (
-            mode is not None
-            and trajectory.tokens - trajectory.fees > self._head_tokens(mode) + mode.max_tokens
-        )
+        # An adapter's mode is only how its reply began, so the longest cap is the one that it must keep.
+        capping = self.modes if self.stock and mode and mode.native else [mode] if mode else []
+        cap = max((self._head_tokens(each) + each.max_tokens for each in capping), default=math.inf)
+        too_long = trajectory.tokens - trajectory.fees > cap
         # Where the prompt opened the thinking, thinking that never ended would pass for an answer.
         opened = mode and mode.thinking and mode.native and mode.native.opened_in_prompt
         if too_long or (opened and END_OF_THINKING not in trajectory.text) or not _has_stopped(trajectory):

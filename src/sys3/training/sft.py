@@ -114,6 +114,17 @@ class _Solutions:
         return ([*ids, end], [*labels, end]) if len(ids) < mode.max_tokens else ([], [])
 
 
+def _choice_weights(head: list[int], other_heads: Sequence[list[int]], length: int) -> list[float]:
+    """For the first `length` tokens of a reply that choose its mode.
+
+    The tokens up to the one that parts this head from the others count in full. The rest of the head shares one
+    token's weight, or spelling out an opening would drown the choice.
+    """
+    shared = [end for end in range(len(head) + 1) if any(head[:end] == other[:end] for other in other_heads)]
+    deciding = min(max(shared, default=0) + 1, length)
+    return [1.0] * deciding + [1 / (length - deciding) for _ in range(length - deciding)]
+
+
 def sft_rows(
     examples: Sequence[SftRow],
     problems: Sequence[Problem],
@@ -130,6 +141,7 @@ def sft_rows(
     rollouts = [Rollout.of_problem(by_id[example.id], manifest, example.price) for example in examples]
     prompts = checked_prompt_ids(tokenizer, [rollout.prompt for rollout in rollouts], limit)
     solutions, rows = _Solutions(tokenizer, manifest), []
+    heads = {name: solutions.encode(mode.head) for name, mode in modes.items()}
     for example, rollout, prompt in zip(examples, rollouts, prompts, strict=True):
         if rollout.opening.mode:
             continue  # The request turns thinking off, so it has no choice to learn.
@@ -138,7 +150,7 @@ def sft_rows(
             solution, labels = solutions.tokens(example, mode, rollout)
         if example.rehearsal and not solution:
             continue
-        head = solutions.encode(mode.head)
+        head = heads[mode.name]
         ids = [*prompt, *head, *solution[:reply_tokens]]
         labels = [IGNORED] * len(prompt) + head + labels[:reply_tokens]
         # Where another mode's head goes on from this one, the next token is part of the choice.
@@ -146,7 +158,9 @@ def sft_rows(
             other.head != mode.head and other.head.startswith(mode.head) for other in modes.values()
         )
         choice_end = min(len(prompt) + len(head) + is_open, len(ids))
-        choice = [0.0] * len(prompt) + [example.weight] * (choice_end - len(prompt))
+        other_heads = [each for name, each in heads.items() if name != mode.name]
+        weights = _choice_weights(head, other_heads, choice_end - len(prompt))
+        choice = [0.0] * len(prompt) + [example.weight * weight for weight in weights]
         if example.rehearsal:
             labels[:choice_end], choice = [IGNORED] * choice_end, [0.0] * choice_end
         taught = [label != IGNORED for label in labels[choice_end:]]
