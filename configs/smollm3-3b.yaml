@@ -1,5 +1,6 @@
 # SmolLM3-3B on mixed traffic: a LoRA adapter that either answers concisely or thinks briefly.
 # Hardware: two CPU cores and 20 GB, or any GPU. docs/results.md has its commands, time and figures on a CPU.
+# Its adapter halves the tokens, but loses more accuracy than turning thinking off does.
 # `python scripts/example_log.py DATA_FOLDER mixed` writes the logs.
 output_dir: runs/smollm3-3b
 model_name_or_path: HuggingFaceTB/SmolLM3-3B

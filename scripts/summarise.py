@@ -16,7 +16,7 @@ from sys3.outcomes import read_outcomes
 def main(folder, *tables):
     models = [ScoredModel.read(name, folder, name) for name in read_json(folder / "report.json")["scored_as"]]
     by_mode, groups = defaultdict(list), defaultdict(set)
-    for row in (row for table in tables for row in read_outcomes(table) if row.split == "test"):
+    for row in (row for table in tables for row in read_outcomes(table) if row.split in ("test", None)):
         by_mode[row.mode].append(row)
         for column in {"source", "workload"} & (row.extra or {}).keys():
             groups[f"{column} {row.extra[column]}"].add(problem_key(row))
