@@ -31,7 +31,7 @@ routing_k: 0
 checkpoint_problems: 0
 sft_check_replies: 0
 rehearsal: 0
-# At full weight, the unclipped choice would drown the concise style.
+# Keeps the choice's unclipped gradients near the size of the replies' gradients.
 mode_loss_weight: 0.1
 # The opening already shortens the thinking. The adapter is still anchored if it drifts.
 brief_requests: []

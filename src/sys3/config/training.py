@@ -118,8 +118,8 @@ class TrainingSettings(ScoringSettings, LabelSettings, EngineSettings, DataSetti
     @property
     def taught_reply_tokens(self) -> int | None:
         """None where SFT teaches whole replies. Where the base already writes them, their start keeps them so."""
-        is_new_style = self.reply_format != "native" or self.shorten or self.has_own_instructions
-        return None if is_new_style else self.sft_reply_tokens
+        teaches_whole = self.reply_format != "native" or self.shorten or self.has_own_instructions
+        return None if teaches_whole else self.sft_reply_tokens
 
     @property
     def deadline(self) -> float:
