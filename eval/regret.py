@@ -13,7 +13,7 @@ the test problems: by its own free replies, and by its choices against its own f
 import random
 import sys
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -48,9 +48,11 @@ from sys3.pipeline.candidates import (
     is_url,
     previous_model,
     round_notes,
+    run_of_table,
     served_model,
     shipped,
     stage_results,
+    with_keys_of_run,
 )
 from sys3.pipeline.loader import build_recipe, is_a_runs_config, parse_flags, read_arguments, read_config
 from sys3.pipeline.regression import check_regression, regression_prompts
@@ -63,12 +65,24 @@ from sys3.training.export import follow_report, publish_adapter, scored_as
 from sys3.types import CheckpointOutcomes, Problem
 
 
+def _beside_an_audit(settings: EvalSettings, names_a_baseline: bool) -> EvalSettings:
+    """An audit's baseline is the model as served, and its table has none of a trained model's modes to force."""
+    baseline = settings.baseline if names_a_baseline else AS_SERVED
+    return settings.model_copy(update={"baseline": baseline, "routing_k": 0}) if settings.audit else settings
+
+
 def read_settings(argv: Sequence[str]) -> tuple[EvalSettings, RunFolder | None]:
     """The settings, and the run that is being scored, whose own config applies when no other is given."""
     values, overrides = read_arguments(EvalSettings, argv)
     settings = build_recipe(EvalSettings, values, overrides)
     if settings.outcomes and not settings.model:
-        return settings, None
+        home = run_of_table(settings.outcomes)
+        folder = settings.output_dir
+        if home and "output_dir" not in overrides and (folder or home.path).resolve() == home.path.resolve():
+            # The run's own report stays as it is.
+            settings = settings.model_copy(update={"output_dir": home.path / "eval"})
+        settings = with_keys_of_run(settings, settings.outcomes)
+        return _beside_an_audit(settings, settings.baseline is not None), None
     named = [RunFolder(Path(path)) for path in (settings.output_dir, values.get("output_dir")) if path]
     # A run's own config asks for that run's problems, wherever the model was trained.
     config = Path(parse_flags(argv).get("config") or "")
@@ -80,9 +94,7 @@ def read_settings(argv: Sequence[str]) -> tuple[EvalSettings, RunFolder | None]:
     if run and settings.model and "output_dir" not in overrides:
         # The run's own report stays as it is.
         settings = settings.model_copy(update={"output_dir": run.path / "eval"})
-    if settings.audit:
-        baseline = settings.baseline if "baseline" in overrides else AS_SERVED
-        settings = settings.model_copy(update={"baseline": baseline, "routing_k": 0})
+    settings = _beside_an_audit(settings, "baseline" in overrides)
     if any(map(is_url, settings.model)):
         settings = with_heads(settings)
     return settings.with_admitted_modes(run) if run else settings, run
@@ -150,11 +162,7 @@ def generate_shard(
 
 
 def scored(
-    candidate: Candidate,
-    settings: EvalSettings,
-    problems: Sequence[Problem],
-    until: float,
-    table_modes: Collection[str] = (),
+    candidate: Candidate, settings: EvalSettings, problems: Sequence[Problem], until: float
 ) -> list[CheckpointOutcomes]:
     found = checkpoint_outcomes(
         candidate.name,
@@ -167,7 +175,7 @@ def scored(
         until=until,
     )
     if settings.audit:
-        found = [in_audit_modes(each, candidate.manifest, table_modes) for each in found]
+        found = [in_audit_modes(each, candidate.manifest) for each in found]
     adapter_price = candidate.manifest.headline_price if candidate.manifest.is_native else None
     return [replace(each, validation_step=candidate.step, adapter_price=adapter_price) for each in found]
 
@@ -239,7 +247,7 @@ def main(argv: Sequence[str]) -> None:
         checkpoints = [
             each
             for candidate, until in in_turn(candidates, settings)
-            for each in scored(candidate, settings, problems, until, {row.mode for row in outcomes})
+            for each in scored(candidate, settings, problems, until)
         ]
         if run and run.metrics.exists() and run.is_cut(run.metrics):
             warn(f"{run.metrics} is cut short, so the report lacks some of training's validation figures.")

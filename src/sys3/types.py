@@ -366,3 +366,5 @@ class CheckpointOutcomes:
     """The GRPO step whose validation figures describe these weights. The SFT model is step 0."""
     adapter_price: float | None = None
     """For a model that ships as an adapter: the one price that the adapter serves."""
+    further_modes: Sequence[str] = ()
+    """Modes that its replies may have even if the outcome table lacks them."""

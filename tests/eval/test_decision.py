@@ -14,7 +14,7 @@ from sys3.harness.intervals import paired_change, share_saved
 from sys3.harness.page import render_page
 from sys3.harness.regression import add_regression, not_checked
 from sys3.harness.tables import print_report
-from sys3.types import Outcome, Probe
+from sys3.types import CheckpointOutcomes, Outcome, Probe
 
 PRICE = 0.0003
 
@@ -185,6 +185,47 @@ def test_a_model_that_validation_passed_over_is_still_told_of(trained):
     assert advice["kind"] == "collect_more"
     assert "200 validation problems were too few" in advice["text"] and "it uses 4" in advice["text"]
     assert run(rows, [model], [logged(5, PRICE, 0.88, 550)])["recommendation"]["passed_over"] is None
+
+
+def model_that_fails_on(ids, prices):
+    """A table of 300 test problems on which direct is as good as think, and a model that fails on `ids`."""
+    modes = {"think": 1000, "direct": 100}
+    rows = [Outcome(str(n), mode, True, tokens) for n in range(300) for mode, tokens in modes.items()]
+    replies = [Outcome(str(n), "direct", str(n) not in ids, 300) for n in range(300)]
+    return rows, CheckpointOutcomes("grpo", dict.fromkeys(prices, replies), {})
+
+
+def test_a_model_with_one_price_that_was_passed_over_is_quoted_on_every_test_problem():
+    rows, model = model_that_fails_on({str(n) for n in range(18)}, [PRICE])
+    advice = run(rows, [model], baseline="think")["recommendation"]
+    assert (advice["problems"], advice["passed_over"]["problems"]) == (200, 300)
+    assert advice["passed_over"]["accuracy_change"]["mean"] == pytest.approx(-0.06)
+    assert (
+        "on all 300 of its test problems, it uses 70%" in advice["text"] and "−6.0 points" in advice["text"]
+    )
+
+
+def test_a_model_whose_price_test_problems_chose_is_quoted_on_the_others():
+    rows, model = model_that_fails_on(set(), [PRICE, 0.01])
+    advice = run(rows, [model], baseline="think")["recommendation"]
+    assert "on the 200 test problems that did not choose its price" in advice["text"]
+
+
+def test_a_summary_of_fewer_problems_than_the_tables_says_why_and_gives_both_figures(capsys):
+    report = run(two_modes((0.85, 0.9)).table(300, 1, seed=0), baseline="think")
+    scores, whole = report["prices"][0]["policies"], report["recommendation"]["on_all_problems"]
+    change = scores["fixed:direct"]["accuracy"] - scores["fixed:think"]["accuracy"]
+    assert whole["accuracy_change"]["mean"] == pytest.approx(change)
+    print_report(report)
+    for text in (capsys.readouterr().out, render_page(report)):
+        assert "chosen on 100 test problems" in text and "on all 300, the option uses 90%" in text
+
+
+def test_the_loss_in_a_verdict_is_paired_on_the_problems_that_the_model_answered():
+    rows = [Outcome(str(n), "think", n < 300, 1000) for n in range(600)]
+    replies = [Outcome(str(n), "think", n >= 30, 10) for n in range(300)]
+    verdict = run(rows, [CheckpointOutcomes("grpo", {PRICE: replies}, {})])["training_verdict"]
+    assert "10.0 points below that of think" in verdict["text"]
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,14 @@ from sys3.errors import UserError
 from sys3.harness.comparison import PER_PROBLEM_FILE, PREVIOUS, ScoredModel, print_comparison
 from sys3.harness.tables import print_regression
 from sys3.labels.examples import labelled_manifest
-from sys3.pipeline.candidates import EvalSettings, enclosing_run, find_candidates, lasting_identity, shipped
+from sys3.pipeline.candidates import (
+    EvalSettings,
+    enclosing_run,
+    find_candidates,
+    lasting_identity,
+    shipped,
+    with_keys_of_run,
+)
 from sys3.pipeline.launch import run_here
 from sys3.pipeline.loader import build_recipe, load_settings, read_arguments, read_config
 from sys3.pipeline.regression import check_regression, regression_prompts
@@ -88,6 +95,7 @@ def modes_command(argv: Sequence[str]) -> None:
     settings = load_settings(AdmissionSettings, argv, positional=["outcomes"])
     if (table := settings.outcomes or settings.output_dir) is None:
         raise UserError("give --outcomes FILE, or the config of a run that has collected its table.")
+    settings = with_keys_of_run(settings, table)
 
     from sys3.harness.admission import admit_modes
     from sys3.labels.rules import training_grid

@@ -11,7 +11,16 @@ from sys3.harness import intervals
 from sys3.harness.choosing import Choice
 from sys3.harness.formatting import effect_text, shares_text, shortened
 from sys3.harness.intervals import MIN_SAVING, TAIL, Z, holds, loses_too_much, problems_needed
-from sys3.harness.report import STOCK, Advice, Interval, OperatingPoint, Recommendation, Usage, Workload
+from sys3.harness.report import (
+    STOCK,
+    Advice,
+    CountedComparison,
+    Interval,
+    OperatingPoint,
+    Recommendation,
+    Usage,
+    Workload,
+)
 from sys3.harness.results import Result, Setup
 from sys3.harness.scores import measure_of
 from sys3.harness.splits import request_counts
@@ -56,6 +65,11 @@ def _usage(result: Result, rows: np.ndarray, usd_per_million: float | None) -> U
     )
 
 
+def _compared(result: Result, baseline: str, ids: set[str]) -> CountedComparison:
+    rows = result.table.rows_of(ids)
+    return CountedComparison(problems=len(rows), **result.against(baseline, rows))
+
+
 def _listed(workloads: list[Workload]) -> str:
     names = ", ".join(f"“{shortened(each['name'])}”" for each in workloads[:NAMED_WORKLOADS])
     more = len(workloads) - NAMED_WORKLOADS
@@ -78,7 +92,7 @@ class Decision:
         self.fails = self.saves_too_little or loses_too_much(self.point, self.drop)
         self.passed_over = None
         if (model := choice.model) and chosen.kind != "checkpoint":
-            self.passed_over = model.against(choice.baseline, model.table.rows_of(choice.scored_ids))
+            self.passed_over = _compared(model, choice.baseline, choice.model_ids)
         model_holds = self.passed_over is not None and holds(self.passed_over, self.drop)
         self.chose_badly = model_holds and (self.fails or not self.point["holds"])
 
@@ -198,7 +212,7 @@ class Decision:
         if self.chose_badly:
             needed = max(problems, 2 * self.choice.problems)
             return needed, (
-                f"{self.choice.problems:,} validation problems were too few to choose well. "
+                f"{self.choice.problems:,} {self.choice.split} problems were too few to choose well. "
                 f"To ship the trained model, confirm it on about {needed:,} new problems."
             )
         if self.fails:
@@ -236,9 +250,13 @@ class Decision:
         else:
             needed, why = self._what_to_collect()
             kind, text = "collect_more", f"Collect more: {why}"
-        if self.passed_over:
-            effect = effect_text(self.passed_over, self.measure)
-            text += f" The trained model was not chosen; on the held-out problems it {effect}."
+        if self.passed_over and choice.model:
+            count, effect = self.passed_over["problems"], effect_text(self.passed_over, self.measure)
+            where = f"all {count:,} of its test problems"
+            if count < len(choice.model.table):
+                where = f"the {count:,} test problems that did not choose its price"
+            text += f" The trained model was not chosen; on {where}, it {effect}."
+        is_partial = len(self.rows) < len(chosen.table)
         usd_per_million, training_usd, break_even = settings.usd_per_million_tokens, None, None
         baseline = Result.of_fixed(chosen.table, chosen.price, choice.baseline)
         before, after = (_usage(result, self.rows, usd_per_million) for result in (baseline, chosen))
@@ -262,6 +280,7 @@ class Decision:
             break_even_requests=break_even,
             model_price=choice.model.price if choice.model else None,
             passed_over=self.passed_over,
+            on_all_problems=_compared(chosen, choice.baseline, chosen.table.ids) if is_partial else None,
             sources={
                 name: chosen.against(choice.baseline, rows) for name, rows in parts.items() if len(rows)
             },

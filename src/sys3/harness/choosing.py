@@ -70,10 +70,14 @@ class Choice(NamedTuple):
     """The test problems that had no part in the choice."""
     problems: int
     """The number of problems that the choice was made on."""
+    split: str
+    """The split that those problems are from, as a message names it."""
     all_ruled_out: bool
     """Those problems already show that every option loses too much accuracy."""
     model: Result | None
     """The trained model at its best price, whether or not it was chosen."""
+    model_ids: set[str]
+    """The test problems that had no part in choosing that price. For a model with one price, that is all of them."""
 
 
 def _third_and_rest(table: Table, seed: int) -> tuple[Table, Table]:
@@ -195,6 +199,8 @@ def choose(setup: Setup, trained: Sequence[Result]) -> Choice:
         option=_simplest_of_the_best(options, drop, size) if options else None,
         scored_ids=scored_ids,
         problems=len(table),
+        split="test" if taken else "validation" if table.ids <= setup.splits.validation.ids else "training",
         all_ruled_out=all(option.change + Z * option.error(option.problems) < -drop for option in options),
         model=servable[_simplest_of_the_best(of_model, drop, size).price] if of_model else None,
+        model_ids=scored_ids if len(servable) > 1 else test.ids,
     )

@@ -51,7 +51,8 @@ def evaluate(
     is what training took. `table_of` is what the report calls the table's model. `shipped` names the checkpoint
     that the recommendation may pick, if not the last. A `saver` keeps what is fitted, for `sys3 serve --router`.
     """
-    plans = {mode.name: [step.name for step in mode.steps] for mode in getattr(settings, "modes", ())}
+    modes = saver.solver.modes if saver else getattr(settings, "modes", ())
+    plans = {mode.name: [step.name for step in mode.steps] for mode in modes}
     named = build_policies(settings.policies, settings.seed, plans, saver.states if saver else None)
     splits = split_outcomes(outcomes, settings)
     entrants = suited_to(splits.test, [*named, *policies], settings)
@@ -75,9 +76,9 @@ def build_report(setup: Setup) -> Report:
     entries = [_price_report(results[price], price, oracle, orders, bool(sources)) for price in setup.prices]
     modes, measure, top = scores.mode_summaries(test), decision.measure, results[setup.headline]
     verdict, training_verdict = _verdicts(setup, results, modes, notes)
-    entry, baseline = entries[setup.prices.index(setup.headline)], decision.choice.baseline
+    baseline = decision.choice.baseline
     for each in filter(None, (verdict, training_verdict)):
-        each["text"] += verdicts.loss_warning(each, entry, baseline, measure, settings.max_accuracy_drop)
+        each["text"] += verdicts.loss_warning(each, top, baseline, measure, settings.max_accuracy_drop)
     choosers = [each.routing or each for each in _featured(top) if each.routing or each.kind == "policy"]
     return Report(
         format=FORMAT,

@@ -166,6 +166,10 @@ class Comparison(TypedDict):
     accuracy_change: Interval
 
 
+class CountedComparison(Comparison):
+    problems: int
+
+
 class OperatingPoint(Comparison):
     baseline: str
     policy: str
@@ -218,8 +222,10 @@ class Recommendation(TypedDict):
     """Serves what is recommended, where that needs no training."""
     model_price: NotRequired[float | None]
     """The trained model's best price on validation problems, even where something simpler is recommended."""
-    passed_over: NotRequired[Comparison | None]
-    """That model against the baseline on the test problems, where the validation problems chose something else."""
+    passed_over: NotRequired[CountedComparison | None]
+    """That model against the baseline, if it was not chosen. Test problems that chose its price are left out."""
+    on_all_problems: NotRequired[CountedComparison | None]
+    """If some test problems made the choice: the option against the baseline, with those problems included."""
 
 
 class Harm(TypedDict):

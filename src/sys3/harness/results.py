@@ -57,7 +57,7 @@ class Result:
     """Its problems, and the fixed modes and budgets that it is measured against."""
     price: float
     shares: np.ndarray
-    """(problems, modes): how often it used each. Replies that chose no mode are in no column."""
+    """(problems, modes): how often it used each. A reply in none of the table's modes is in no column."""
     success: np.ndarray
     """The mean on each problem, as is `tokens`."""
     tokens: np.ndarray
@@ -85,8 +85,8 @@ class Result:
     @classmethod
     def of_replies(cls, name: str, kind: Kind, table: Table, price: float, replies: Table) -> "Result":
         """A reply that chose no mode is wrong, and pays for its tokens."""
-        shares, sampled = replies.counts / replies.counts.sum(axis=1, keepdims=True), len(table.sampled_modes)
-        success = np.nansum((shares * replies.success)[:, :sampled], axis=1)
+        shares, sampled = replies.sample_shares, len(table.sampled_modes)
+        success = np.nansum((shares * replies.success)[:, np.array(replies.modes) != NO_MODE], axis=1)
         tokens = np.nansum(shares * replies.tokens, axis=1)
         shares = np.pad(shares[:, :sampled], [(0, 0), (0, len(table.budgets))])
         return cls(name, kind, table, price, shares, success, tokens, replies=replies)
@@ -130,9 +130,12 @@ class Result:
         return float(self.table.traffic[rows].mean(values[rows]))
 
     def mode_share(self, rows: Any = ALL_ROWS) -> dict[str, float]:
-        shares = self.table.traffic[rows].mean(self.mode_shares[rows])
-        named = dict(zip(self.table.sampled_modes, shares.tolist(), strict=True))
-        return named | {NO_MODE: 1 - float(shares.sum())} if shares.sum() < 1 - ROUNDING_ERROR else named
+        """How often each mode was used. A mode that the table lacks is listed only if it was used."""
+        modes, shares = self.table.sampled_modes, self.mode_shares
+        if self.replies:
+            modes, shares = self.replies.modes, self.replies.sample_shares
+        means = zip(modes, self.table.traffic[rows].mean(shares[rows]).tolist(), strict=True)
+        return {mode: share for mode, share in means if share or mode in self.table.modes}
 
     def accuracy_changes(self, baseline: str) -> np.ndarray:
         return self.success - self.table.success[:, self.table.modes.index(baseline)]
@@ -273,7 +276,7 @@ def _reply_table(
 def run_checkpoint(checkpoint: CheckpointOutcomes, splits: Splits, price: float, notes: list[str]) -> Result:
     """Training changes how the model solves, so its choices are never scored on the base model's replies."""
     test, name, whose = splits.scored, checkpoint.name, f"of '{checkpoint.name}' at price {price:g}"
-    modes = [*test.sampled_modes, NO_MODE]
+    modes = list(dict.fromkeys([*test.sampled_modes, *checkpoint.further_modes, NO_MODE]))
     free = _reply_table(checkpoint.free[price], test, modes, f"replies {whose}", splits.charge)
     if len(free) < len(test):
         notes.append(
@@ -292,5 +295,5 @@ def run_checkpoint(checkpoint: CheckpointOutcomes, splits: Splits, price: float,
     rows = free.rows_of(forced.ids)
     shares = result.shares[rows][:, np.isin(test.modes, own)]
     routing = Result.of_shares(name, "checkpoint", forced, price, shares)
-    spent_on_no_mode = np.nan_to_num(free.tokens[:, -1]) * free.counts[:, -1] / free.counts.sum(axis=1)
+    spent_on_no_mode = np.nan_to_num(free.tokens[:, -1]) * free.sample_shares[:, -1]
     return replace(result, routing=replace(routing, tokens=routing.tokens + spent_on_no_mode[rows]))

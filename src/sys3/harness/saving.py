@@ -41,11 +41,11 @@ class Saver:
     """Fits are seeded, so the saved one is the one that was scored. Under cross-validation it learns from all folds."""
 
     def __init__(self, solver: Solver, output_dir: Path) -> None:
-        self._solver, self._folder = solver, output_dir / ROUTER_FOLDER
+        self.solver, self._folder = solver, output_dir / ROUTER_FOLDER
         self.states = HiddenStates(solver, output_dir / "replies") if solver.model_name_or_path else None
 
     def _saved(self, point: OperatingPoint, setup: Setup) -> SavedRouter:
-        solver, splits, test = self._solver, setup.splits, setup.splits.test
+        solver, splits, test = self.solver, setup.splits, setup.splits.test
         rooms = {mode: _probe_room(mode, test, solver) for mode in test.modes}
         fixed = {f"fixed:{mode}": StopRule(mode=mode) for mode in test.modes}
         for name, (mode, at) in splits.scored.budgets.items():

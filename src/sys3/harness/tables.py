@@ -12,6 +12,7 @@ from rich.table import Table
 from sys3.harness.formatting import (
     bracket_text,
     change_text,
+    effect_text,
     gain_text,
     gain_word,
     percent,
@@ -95,9 +96,25 @@ def verdict_heading(report: Report) -> str:
     return heading + contrast if "recommendation" in report else heading
 
 
+def _choice_text(report: Report) -> str:
+    """Which problems made the choice. If test problems did, this says why the summary and the tables differ."""
+    advice, point = report["recommendation"], report["operating_point"]
+    if not (whole := advice.get("on_all_problems")):
+        return f"The option was chosen on {advice['chosen_on']:,} other problems."
+    text = (
+        f"The option was chosen on {advice['chosen_on']:,} test problems, so its figures here and by workload are "
+        f"of {advice['problems']:,} others. The tables of scores and levers include both groups"
+    )
+    if point["policy"] == f"fixed:{point['baseline']}":
+        return f"{text}."
+    effect = effect_text(whole, measure(report))
+    return f"{text}: on all {whole['problems']:,}, the option {effect}, which being chosen may flatter."
+
+
 def remarks(report: Report) -> Iterator[str]:
-    """What training cost, and how each source fares against the previous model and the baseline."""
+    """How the option was chosen, what training cost, and how each source fares."""
     advice = report["recommendation"]
+    yield _choice_text(report)
     if "default_price" in report:
         yield f"The export now uses the price {report['default_price']:g} where a request names none."
     if advice["training_usd"] is not None:
@@ -220,6 +237,13 @@ def _score_row(name: str, score: SourceScore, measured: str) -> dict[str, str]:
     }
 
 
+def _modes_cell(shares: Mapping[str, float], report: Report) -> str:
+    """The table's modes in their order, then by name any other that was used, as in "40/0, no_think 60"."""
+    in_table = "/".join(f"{100 * shares[mode]:.0f}" for mode in report["modes"])
+    others = [f"{mode} {100 * share:.0f}" for mode, share in shares.items() if mode not in report["modes"]]
+    return ", ".join([in_table, *others])
+
+
 def price_grid(entry: PriceReport, report: Report) -> Grid:
     rows = []
     for name, score in listed(entry, report).items():
@@ -229,7 +253,7 @@ def price_grid(entry: PriceReport, report: Report) -> Grid:
             "regret": f"{score['regret']:z.{1 if report['simulated'] else 3}f}",
             "gap closed": "" if is_yardstick else _gap_cell(score["gap_closed"]),
             "over mix": "" if is_yardstick else percent(score["accuracy_over_mix"], 1),
-            "modes %": "/".join(f"{100 * score['mode_share'][mode]:.0f}" for mode in report["modes"]),
+            "modes %": _modes_cell(score["mode_share"], report),
         }
         rows.append(_score_row(label, score, measure(report)) | further)
     label = " (headline)" if entry["price"] == report["headline_price"] else ""

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from sys3.harness.intervals import TAIL, bounds, p_value_over_best, problems_needed
-from sys3.harness.report import STOCK, Conclusion, Gain, Measure, ModeSummary, PriceReport, TableOf
+from sys3.harness.report import STOCK, Conclusion, Gain, Measure, ModeSummary, TableOf
 from sys3.harness.results import Result
 from sys3.harness.scores import endings, mode_summaries
 from sys3.policies.table import Table
@@ -142,12 +142,14 @@ def training_verdict(model: Result, base: Modes, table_of: TableOf, min_gain: fl
     return _verdict("solver_only", f"{text}, but {choices}", name)
 
 
-def loss_warning(verdict: Conclusion, entry: PriceReport, baseline: str, measure: str, drop: float) -> str:
+def loss_warning(
+    verdict: Conclusion, results: Mapping[str, Result], baseline: str, measure: str, drop: float
+) -> str:
     """A policy can pay at a price and still lose more than the user can spare."""
     if not verdict["policy"] or verdict["kind"] not in ("pays", "paid", "paid_unattributed", "solver_only"):
         return ""
-    scores = entry["policies"]
-    lost = scores[f"fixed:{baseline}"]["accuracy"] - scores[verdict["policy"]]["accuracy"]
+    result = results[verdict["policy"]]
+    lost = -result.mean(result.accuracy_changes(baseline))
     warning = f" At that price its {measure} is {100 * lost:.1f} points below that of {baseline}."
     return warning if lost > drop else ""
 

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,12 +11,13 @@ from typing import Annotated, NamedTuple, Self
 from pydantic import Field, NonNegativeInt
 
 from sys3.config.engine import check_url, environment
+from sys3.config.harness import HarnessSettings
 from sys3.config.stages import STAGES
 from sys3.core.manifest import MANIFEST_FILE, Manifest, trained_folder
 from sys3.core.modes import AS_SERVED, NO_THINK, Sampling
 from sys3.core.progress import warn
 from sys3.core.run_folder import RunFolder, read_stamp, result_of, upstream_of
-from sys3.core.settings import OneOrMore
+from sys3.core.settings import OneOrMore, S, validate
 from sys3.core.storage import fingerprint, model_identity, read_json_or_nothing
 from sys3.engines.base import Engine, open_engine
 from sys3.engines.local import adapter_in, on_own_base
@@ -25,7 +26,6 @@ from sys3.harness.checkpoints import scored_problems
 from sys3.harness.comparison import PREVIOUS, ScoredModel, compare_by_source
 from sys3.harness.report import Report
 from sys3.labels.examples import labelled_manifest
-from sys3.outcomes.table import without_completions
 from sys3.pipeline.loader import build_recipe, read_config
 from sys3.pipeline.recipe import RunConfig
 from sys3.policies.features import Solver
@@ -33,6 +33,31 @@ from sys3.problems.rounds import SEEN_FILE, SNAPSHOT, Seen, incomplete_record, s
 from sys3.training.checkpoints import MARKER, Checkpoint, whole_checkpoints
 from sys3.training.export import scored_as
 from sys3.types import CheckpointOutcomes, Outcome, Problem
+
+
+def run_of_table(table: Path) -> RunFolder | None:
+    """The run whose folder or outcome table this path is, if any."""
+    run = RunFolder(table if table.is_dir() else table.parent)
+    return run if table in (run.path, run.outcomes) and run.exists else None
+
+
+def with_keys_of_run(settings: S, table: Path) -> S:
+    """If the table is a run's, that run's prices, baseline and other report keys fill those that are not set.
+
+    Its `policies` are not taken, since they can name code to run.
+    """
+    if not (run := run_of_table(table)) or not run.config.is_file():
+        return settings
+    stored, given = read_config(str(run.config)), settings.model_dump(exclude_unset=True)
+    if "prices" in given:
+        stored.pop("headline_price", None)
+    wanted = {*HarnessSettings.model_fields, "adaptive"} - {"policies"} - given.keys()
+    keys = {key: stored[key] for key in wanted & stored.keys() & type(settings).model_fields.keys()}
+    labelled, merged = read_stamp(run, "label"), keys | given
+    if labelled and merged.get("prices") == "auto" and merged.get("headline_price") is None:
+        keys |= {key: labelled[key] for key in ("prices", "headline_price")}
+    checked = validate(RunConfig, keys)
+    return settings.model_copy(update={key: getattr(checked, key) for key in keys})
 
 
 class EvalSettings(RunConfig):
@@ -60,8 +85,8 @@ class EvalSettings(RunConfig):
 
     def solver_of(self, table: Path) -> Solver:
         """A run's own table was collected as its config says. With --outcomes, these settings go first."""
-        run, collected = RunFolder(table if table.is_dir() else table.parent), {}
-        if table in (run.path, run.outcomes) and run.exists:
+        collected = {}
+        if run := run_of_table(table):
             with suppress(UserError):
                 collected = read_config(str(run.config))
         given = self.model_dump(include=self.model_fields_set)
@@ -346,9 +371,11 @@ def _unseen(problems: list[Problem], kept: list[Problem], trained: Path) -> list
     return kept
 
 
-def _audited_problems(audit: RunFolder, settings: EvalSettings, run: RunFolder | None) -> list[Problem]:
+def _audited_problems(
+    audit: RunFolder, outcomes: Sequence[Outcome], settings: EvalSettings, run: RunFolder | None
+) -> list[Problem]:
     """An audit has no splits, so any of its requests that the run did not see can test the run's model."""
-    rows = [replace(row, split="test") for row in without_completions(audit.outcomes)]
+    rows = [replace(row, split="test", completion=None) for row in outcomes]
     problems = scored_problems(rows, audit)
     if run:
         problems = _unseen(problems, unseen_in(run, problems, settings.group_by_template), run.path)
@@ -364,21 +391,18 @@ def fair_problems(
 ) -> list[Problem]:
     """The table's test problems, without any that a candidate was trained or validated on."""
     audit = settings.audit
-    problems = _audited_problems(audit, settings, run) if audit else scored_problems(outcomes, run)
+    problems = _audited_problems(audit, outcomes, settings, run) if audit else scored_problems(outcomes, run)
     for record in filter(Path.is_file, (Path(each.location) / SEEN_FILE for each in candidates)):
         seen = Seen.load(record)
         problems = _unseen(problems, [each for each in problems if not seen.barred(each)], record.parent)
     return problems
 
 
-def in_audit_modes(
-    found: CheckpointOutcomes, manifest: Manifest, audited: Collection[str]
-) -> CheckpointOutcomes:
+def in_audit_modes(found: CheckpointOutcomes, manifest: Manifest) -> CheckpointOutcomes:
     """An audit has none of the model's modes, so a reply counts under the setting that thinks as it did."""
-    unthinking = NO_THINK if NO_THINK in audited else AS_SERVED
-    names = {mode.name: AS_SERVED if mode.thinking else unthinking for mode in manifest.modes}
+    names = {mode.name: AS_SERVED if mode.thinking else NO_THINK for mode in manifest.modes}
     free = {
         price: [replace(reply, mode=names.get(reply.mode, reply.mode)) for reply in replies]
         for price, replies in found.free.items()
     }
-    return replace(found, free=free)
+    return replace(found, free=free, further_modes=(NO_THINK,))

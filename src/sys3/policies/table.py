@@ -125,6 +125,11 @@ class Table:
         return self.counts.min(axis=1) > 0
 
     @property
+    def sample_shares(self) -> np.ndarray:
+        """(problems, modes): the share of each problem's samples that are in each mode."""
+        return self.counts / self.counts.sum(axis=1, keepdims=True)
+
+    @property
     def starts(self) -> np.ndarray:
         """Where each cell begins in `samples`."""
         return self.counts.cumsum().reshape(self.counts.shape) - self.counts
