@@ -165,7 +165,8 @@ def test_a_tagged_model_is_anchored_to_its_base_and_grpo_goes_on_from_there(sft_
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_the_loss_and_its_gradient_are_those_of_the_dense_reverse_kl(seed):
+def test_the_loss_and_its_gradient_are_those_of_the_dense_reverse_kl(seed, monkeypatch):
+    monkeypatch.setattr("sys3.training.teachers.CHUNK_TOKENS", 4)
     rng = random.Random(seed)
     torch.manual_seed(seed)
     student = get_peft_model(

@@ -16,8 +16,8 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from accelerate.utils import extract_model_from_parallel, gather_object
-from trl.kernels.chunked_divergence import ChunkedDivergenceFunction
-from trl.trainer.utils import pad
+from torch.nn.functional import linear
+from trl.trainer.utils import maybe_gather_lm_head_ctx, pad
 
 from sys3.config.data import Source
 from sys3.config.training import TrainingSettings
@@ -34,8 +34,8 @@ from sys3.training.trainer_engine import trajectories
 from sys3.types import Problem, Trajectory
 
 TeacherName = Literal["base", "earlier"]
-REVERSE_KL = 1.0
-"""TRL's `beta`. The forward KL makes self-distillation collapse."""
+CHUNK_TOKENS = 256
+"""Logits exist for so many tokens at a time: 150 MB a copy with Qwen3's vocabulary."""
 
 
 class Target(NamedTuple):
@@ -85,6 +85,35 @@ def _hidden_states(model: Any, readings: Sequence[_Reading]) -> torch.Tensor:
         # An empty index asks for no logits.
         model(input_ids=input_ids, use_cache=False, logits_to_keep=input_ids.new_zeros(0))
     return kept[0]
+
+
+def _log_probs(states: torch.Tensor, head: Any) -> torch.Tensor:
+    return linear(states.to(head.weight.dtype), head.weight, head.bias).log_softmax(-1, dtype=torch.float32)
+
+
+def reverse_kl(
+    states: torch.Tensor, head: Any, teacher_states: torch.Tensor, teacher_head: Any
+) -> torch.Tensor:
+    """KL(student ‖ teacher) at each token. The forward KL would make self-distillation collapse.
+
+    Each chunk's gradient is worked out while its logits exist, so that the backward pass does not compute them
+    again. It reaches `states` alone, since the output layer is frozen.
+    """
+    divergences, gradients = [], []
+    heads = (head.weight, head.bias, teacher_head.weight, teacher_head.bias)
+    with torch.no_grad(), maybe_gather_lm_head_ctx(*heads):
+        for own, taught in zip(states.split(CHUNK_TOKENS), teacher_states.split(CHUNK_TOKENS), strict=True):
+            log_probs = _log_probs(own, head)
+            probs = log_probs.exp()
+            log_ratios = log_probs.sub_(_log_probs(taught, teacher_head))
+            divergence = torch.linalg.vecdot(probs, log_ratios)
+            logit_gradients = log_ratios.sub_(divergence[:, None]).mul_(probs)
+            divergences.append(divergence)
+            gradients.append(logit_gradients.to(head.weight.dtype) @ head.weight)
+    # The second term is zero, and has that gradient.
+    return torch.cat(divergences) + torch.linalg.vecdot(
+        (states - states.detach()).float(), torch.cat(gradients).float()
+    )
 
 
 class Teachers:
@@ -147,11 +176,8 @@ class Teachers:
         # Every process must go back through its model, even one that has nothing to learn from.
         total = 0 * student_states.float().sum()
         for teacher_head, numbers in numbers_of.items():
-            per_token, _ = ChunkedDivergenceFunction.apply(
-                *(torch.cat([by_target[number] for number in numbers]), head.weight, head.bias),
-                *(torch.cat(states_of[teacher_head]), teacher_head.weight, teacher_head.bias),
-                REVERSE_KL,
-            )
+            states = torch.cat([by_target[number] for number in numbers])
+            per_token = reverse_kl(states, head, torch.cat(states_of[teacher_head]), teacher_head)
             total = total + (per_token * per_token.new_tensor([w for n in numbers for w in weights[n]])).sum()
         return total
 
