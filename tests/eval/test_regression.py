@@ -145,6 +145,27 @@ def test_the_base_models_long_replies_excuse_nothing_else():
     assert (broken["base"], broken["trained"]) == (0, 16 / 48)
 
 
+@pytest.mark.parametrize("start", ["<think>\n", ""], ids=["in the reply", "in the prompt"])
+def test_a_base_that_the_cap_cuts_off_in_its_thinking_hides_no_harm(start):
+    def right(problem):
+        return reply(f"{start}Hmm.</think>{sound(problem)}")
+
+    cut_off, lost = PROMPTS[:16], PROMPTS[16:32]
+    pairs = [
+        Pair(
+            problem,
+            reply(f"{start}Let me see", ending=Ending.CAP) if problem in cut_off else right(problem),
+            reply(f"About {problem.question} I do not know.") if problem in lost else right(problem),
+        )
+        for problem in PROMPTS
+    ]
+    result = judged(pairs, load_scorer(TaskSettings()), 0.01, True, opened_in_prompt=not start)
+    assert (result["kind"], result["prompts"], result["harms"]["wrong"]["base"]) == ("regressed", 32, 0)
+    assert "on 16 more, the base model was still thinking" in result["text"]
+    only_cut = judged(pairs[:16], load_scorer(TaskSettings()), 0.01, True, opened_in_prompt=not start)
+    assert only_cut["kind"] == "not_checked"
+
+
 def test_a_users_numbers_are_graded_and_not_searched_for():
     problems = [Problem(str(n), f"What is {n} + 1000?", f"{n + 1000}") for n in range(30)]
     result = check(

@@ -17,6 +17,7 @@ from sys3.core.manifest import Manifest
 from sys3.core.modes import Mode
 from sys3.core.prompts import prompt_ids
 from sys3.core.storage import fingerprint
+from sys3.core.thinking import split_thinking
 from sys3.engines.local import can_spell, load_model_config, load_tokenizer
 from sys3.errors import UserError
 from sys3.grading import visible_text
@@ -239,9 +240,27 @@ def _rises(harms: dict[str, Harm]) -> str:
 
 
 def judged(
-    pairs: Sequence[Pair], scorer: Scorer, allowed: float, bundled: bool, against: TableOf = "base"
+    asked: Sequence[Pair],
+    scorer: Scorer,
+    allowed: float,
+    bundled: bool,
+    against: TableOf = "base",
+    opened_in_prompt: bool = False,
 ) -> Regression:
-    """`allowed` is the share of prompts that may get worse in each way."""
+    """`allowed` is the share of prompts that may get worse in each way.
+
+    A prompt is left out if the cap cut the base model off in its thinking. The cap is the check's own, so
+    counting that reply as wrong would let the trained model's losses elsewhere pass.
+    """
+    pairs = [
+        pair
+        for pair in asked
+        if not (
+            pair.base.ending == Ending.CAP and split_thinking(pair.base.text, opened_in_prompt).still_thinking
+        )
+    ]
+    if not pairs:
+        return not_checked(f"the {against} model was still thinking at the modes' max_tokens on every prompt")
     faults = _faults(pairs, scorer)
     harms = {
         name: _harm(known, max(allowed, ALLOWED_DRIFT) if name == "drift" else allowed)
@@ -251,6 +270,8 @@ def judged(
     shown = {name: h for name, h in harms.items() if h["change"]["low"] > h["allowed"]}
     likely = {name: h for name, h in harms.items() if h["change"]["mean"] > h["allowed"] + SUSPICIOUS}
     on = f"on {len(pairs):,} {'general prompts' if bundled else 'of your prompts'}"
+    if len(pairs) < len(asked):
+        on += f" (on {len(asked) - len(pairs):,} more, the {against} model was still thinking at the cap)"
     result = Regression(
         kind="unclear",
         text="",

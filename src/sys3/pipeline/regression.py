@@ -104,7 +104,8 @@ def check_regression(
             return failed(f"{missing:,} of the {len(problems):,} requests failed")
         against: TableOf = "previous" if trained_folder(settings.model_name_or_path) else "base"
         bundled = not settings.regression_data
-        result = judged(pairs, _scorer(settings), settings.max_accuracy_drop, bundled, against)
+        opened = any(mode.native and mode.native.opened_in_prompt for mode in candidate.manifest.modes)
+        result = judged(pairs, _scorer(settings), settings.max_accuracy_drop, bundled, against, opened)
     except _DoesNotApply as error:
         return not_checked(str(error))
     except UserError as error:
