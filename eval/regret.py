@@ -26,12 +26,13 @@ from sys3.core.progress import note, warn
 from sys3.core.run_folder import RunFolder
 from sys3.core.storage import fingerprint, model_identity, read_json_or_nothing, write_json
 from sys3.errors import UserError, exit_on_user_error
-from sys3.harness.checkpoints import checkpoint_outcomes, store_shard
+from sys3.harness.checkpoints import LOOKS, AccuracyFloor, checkpoint_outcomes, store_shard
 from sys3.harness.comparison import write_per_problem
 from sys3.harness.evaluation import evaluate
 from sys3.harness.page import write_report
 from sys3.harness.regression import add_regression
 from sys3.harness.saving import Saver
+from sys3.harness.splits import split_outcomes
 from sys3.harness.tables import print_report
 from sys3.labels.examples import labelled_manifest
 from sys3.outcomes.journal import collection_lock
@@ -62,7 +63,7 @@ from sys3.problems.rounds import run_of, seen_before
 from sys3.rollout.machine import Rollout
 from sys3.serving.estimates import ESTIMATES_FILE, write_estimates
 from sys3.training.export import follow_report, publish_adapter, scored_as
-from sys3.types import CheckpointOutcomes, Problem
+from sys3.types import CheckpointOutcomes, Outcome, Problem
 
 
 def _beside_an_audit(settings: EvalSettings, names_a_baseline: bool) -> EvalSettings:
@@ -161,8 +162,22 @@ def generate_shard(
         )
 
 
+def accuracy_floor(
+    outcomes: Sequence[Outcome], problems: int, settings: EvalSettings
+) -> AccuracyFloor | None:
+    """None where scoring cannot end early. A baseline that is not named is only chosen afterwards."""
+    if settings.baseline is None or problems <= LOOKS[0]:
+        return None
+    table = split_outcomes(outcomes, settings).scored
+    return AccuracyFloor(table, settings.baseline, settings.max_accuracy_drop)
+
+
 def scored(
-    candidate: Candidate, settings: EvalSettings, problems: Sequence[Problem], until: float
+    candidate: Candidate,
+    settings: EvalSettings,
+    problems: Sequence[Problem],
+    until: float,
+    floor: AccuracyFloor | None = None,
 ) -> list[CheckpointOutcomes]:
     found = checkpoint_outcomes(
         candidate.name,
@@ -173,6 +188,7 @@ def scored(
         store=store_of(candidate, settings) if candidate.identity else None,
         stock=is_url(candidate.location),
         until=until,
+        floor=floor,
     )
     if settings.audit:
         found = [in_audit_modes(each, candidate.manifest) for each in found]
@@ -244,10 +260,11 @@ def main(argv: Sequence[str]) -> None:
         model = shipped(candidates, run, settings) if candidates else None
         general = regression_prompts(settings) if model else []
         keys = {candidate.name: scored_as(candidate.identity, settings) for candidate in candidates}
+        floor = accuracy_floor(outcomes, len(problems), settings)
         checkpoints = [
             each
             for candidate, until in in_turn(candidates, settings)
-            for each in scored(candidate, settings, problems, until)
+            for each in scored(candidate, settings, problems, until, floor)
         ]
         if run and run.metrics.exists() and run.is_cut(run.metrics):
             warn(f"{run.metrics} is cut short, so the report lacks some of training's validation figures.")

@@ -7,7 +7,11 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import chain, groupby
 from pathlib import Path
+from statistics import fmean
+
+import numpy as np
 
 from sys3.config.harness import ScoringSettings
 from sys3.core.instructions import TASKS
@@ -20,6 +24,9 @@ from sys3.engines.base import Engine
 from sys3.errors import UserError
 from sys3.grading.base import is_judged
 from sys3.grading.scorer import Scorer, load_scorer
+from sys3.harness.intervals import TAIL, paired_change
+from sys3.policies.stopping import fixed_index
+from sys3.policies.table import Table
 from sys3.problems.fields import as_turns
 from sys3.problems.rounds import SNAPSHOT, saved_problems
 from sys3.problems.rows import BadCell
@@ -39,6 +46,8 @@ PROMPTS_AT_ONCE = 1024
 PROMPTS_AT_ONCE_AGAINST_THE_CLOCK = 256
 SHARE_SERVED_OTHERWISE = 0.01
 """Above this share of replies in which the rollout stepped in, stock serving is scored too."""
+LOOKS = (128, 512, 2048, 8192)
+"""After so many test problems, scoring stops if the model is already shown to lose too much accuracy."""
 
 
 @dataclass(frozen=True)
@@ -125,6 +134,30 @@ def _cases(
     return cases
 
 
+@dataclass(frozen=True)
+class AccuracyFloor:
+    """What a model must not fall below: the baseline's accuracy on the same problems, less `drop`."""
+
+    table: Table
+    baseline: str
+    drop: float
+
+    def is_broken_by(self, replies: Sequence[Outcome], tail: float) -> bool:
+        scores = defaultdict(list)
+        for reply in replies:
+            scores[reply.id].append(reply.correct)
+        if not len(rows := self.table.rows_of(scores)):
+            return False
+        own = np.array([fmean(scores[self.table.tasks[row].id]) for row in rows])
+        before = self.table.success[rows, fixed_index(self.table, self.baseline, "the baseline")]
+        return paired_change(own - before, self.table.traffic[rows], tail)["high"] < -self.drop
+
+
+def _in_random_order(cases: Sequence[_Case]) -> list[_Case]:
+    """Every model gets the same problems first, so that figures stay paired if scoring ends early."""
+    return sorted(cases, key=lambda case: fingerprint(case.problem.id))
+
+
 class _Replies:
     """Raw replies are kept in `store`, so a second evaluation starts no engine and only grades them again."""
 
@@ -132,6 +165,7 @@ class _Replies:
         self._name, self._engine, self._store = name, engine, store
         of_all_shards = sorted(store.parent.glob(f"{store.name.partition('.')[0]}*.jsonl")) if store else []
         self._records = {row["key"]: row["replies"] for path in of_all_shards for row in read_jsonl(path)}
+        self._tried: set[str] = set()
 
     def _keep(self, wave: Sequence[tuple[_Case, list[Traces | Failure]]]) -> None:
         served = {
@@ -146,26 +180,46 @@ class _Replies:
             self._store.parent.mkdir(parents=True, exist_ok=True)
             append_jsonl(self._store, ({"key": key, "replies": records} for key, records in served.items()))
         self._records |= served
+        self._tried.update(case.key for case, _ in wave)
 
-    def _generate(self, cases: list[_Case], total: int, until: float) -> list[_Case]:
+    def _generate(
+        self, cases: list[_Case], total: int, until: float, enough: Callable[[], Sequence[_Case]]
+    ) -> list[_Case]:
         """Returns the cases that there was no time for."""
         engine, at_once, sent = self._engine(), PROMPTS_AT_ONCE, 0
         if until < math.inf:
-            # Every model then gets the same problems first, so that their figures stay paired.
-            cases = sorted(cases, key=lambda case: fingerprint(case.problem.id))
-            at_once = PROMPTS_AT_ONCE_AGAINST_THE_CLOCK
+            cases, at_once = _in_random_order(cases), PROMPTS_AT_ONCE_AGAINST_THE_CLOCK
         with progress_bar(f"eval {self._name}", total, "prompt", total - len(cases)) as bar:
             for wave in roll_out_in_waves(engine, cases, lambda case: [case.order], at_once, until):
                 self._keep(wave)
                 bar.update(len(wave))
                 sent += len(wave)
+                if enough():
+                    break
         return cases[sent:]
 
-    def to(self, cases: Sequence[_Case], until: float = math.inf) -> list[tuple[_Case, Trajectory]]:
-        """Leaves out the problems that there is no time for before `until`."""
-        missing = [case for case in cases if case.key not in self._records]
+    def have_ended(self, cases: Sequence[_Case]) -> bool:
+        return all(case.key in self._records or case.key in self._tried for case in cases)
+
+    def stored(self, cases: Sequence[_Case]) -> list[tuple[_Case, Trajectory]]:
+        return [
+            (case, case.order.rollouts[0].recalled(**values))
+            for case in cases
+            for values in self._records.get(case.key, ())
+        ]
+
+    def to(
+        self,
+        cases: Sequence[_Case],
+        until: float = math.inf,
+        enough: Callable[[], Sequence[_Case]] = tuple,
+    ) -> list[tuple[_Case, Trajectory]]:
+        """Leaves out the problems that there is no time for before `until`. Once `enough` gives cases, they are all."""
+        missing = [case for case in enough() or cases if case.key not in self._records]
         is_late = time.time() > until and len(missing) < len(cases)
-        unsent = self._generate(missing, len(cases), until) if missing and not is_late else missing
+        unsent = self._generate(missing, len(cases), until, enough) if missing and not is_late else missing
+        if enough():
+            cases, unsent = enough(), []
         if left_out := {case.problem.id for case in unsent}:
             warn(f"{self._name}: max_hours leaves no time to score {len(left_out):,} of the test problems.")
             cases = [case for case in cases if case.problem.id not in left_out]
@@ -173,11 +227,7 @@ class _Replies:
             warn(
                 f"{self._name}: {failed} of {len(cases)} requests failed; they are left out, not counted as wrong."
             )
-        return [
-            (case, case.order.rollouts[0].recalled(**values))
-            for case in cases
-            for values in self._records.get(case.key, ())
-        ]
+        return self.stored(cases)
 
 
 def _as_stock(free: Sequence[tuple[_Case, Trajectory]], replies: _Replies) -> list[tuple[_Case, Trajectory]]:
@@ -210,6 +260,35 @@ def _outcomes(name: str, replies: Sequence[tuple[_Case, Trajectory]], scorer: Sc
     for (case, _), outcome in zip(replies, scored, strict=True):
         (forced if case.forced else free)[case.price] += [outcome] if outcome else []
     return CheckpointOutcomes(name, dict(free), dict(forced))
+
+
+class _EarlyStop:
+    """Looks at a model's replies at each of `LOOKS`. Only a loss ends scoring, since a model that may be shipped
+    needs every problem for its workloads' verdicts.
+
+    A look waits for all of its problems, or short replies would be over-represented. The looks share the
+    chance of error that one test would have.
+    """
+
+    def __init__(
+        self, name: str, cases: Sequence[_Case], replies: _Replies, scorer: Scorer, floor: AccuracyFloor
+    ) -> None:
+        self._name, self._replies, self._scorer, self._floor = name, replies, scorer, floor
+        by_problem = [list(own) for _, own in groupby(cases, lambda case: case.problem.id)]
+        self._waiting = [list(chain(*by_problem[:size])) for size in LOOKS if size < len(by_problem)]
+        self._tail = TAIL / max(len(self._waiting), 1)
+        self._settled_by: list[_Case] = []
+
+    def enough(self) -> list[_Case]:
+        """The cases that show the loss at every price. Empty while scoring has to go on."""
+        while not self._settled_by and self._waiting and self._replies.have_ended(self._waiting[0]):
+            look = self._waiting.pop(0)
+            free = self._replies.stored([case for case in look if not case.forced])
+            by_price = _outcomes(self._name, free, self._scorer).free.values() if free else ()
+            if by_price and all(self._floor.is_broken_by(replies, self._tail) for replies in by_price):
+                self._settled_by = look
+                warn(f"{self._name} is shown to lose more than max_accuracy_drop, so its scoring ends early.")
+        return self._settled_by
 
 
 def _opened_once(open_engine: Callable[[ExitStack], Engine], stack: ExitStack) -> Callable[[], Engine]:
@@ -261,16 +340,23 @@ def checkpoint_outcomes(
     store: Path | None = None,
     stock: bool = False,
     until: float = math.inf,
+    floor: AccuracyFloor | None = None,
 ) -> list[CheckpointOutcomes]:
     """The model's outcomes, after those of NAME:stock where stock vLLM would serve it otherwise.
 
-    With `stock` the engine is such a server, and its replies are taken as they come.
+    With `stock` the engine is such a server, and its replies are taken as they come. With a `floor`, scoring
+    ends as soon as the model is shown to be below it.
     """
     cases, scorer = _cases(problems, manifest, settings, stock), load_scorer(settings)
     scorer.check(problems)
     with ExitStack() as stack:
         replies = _Replies(name, _opened_once(open_engine, stack), store)
-        own = replies.to(cases, until)
+        # Other models may be scored a second time below, as stock vLLM would serve them.
+        if floor and (stock or manifest.is_native):
+            cases = _in_random_order(cases)
+            own = replies.to(cases, until, _EarlyStop(name, cases, replies, scorer, floor).enough)
+        else:
+            own = replies.to(cases, until)
         helped = [(case, reply) for case, reply in own if not (case.forced or case.order.rollouts[0].stock)]
         served = _as_stock(helped, replies)
     return [
