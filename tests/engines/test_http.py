@@ -278,6 +278,21 @@ def test_a_spent_quota_ends_one_batch_with_its_replies_and_refuses_the_next():
                 roll_out(engine, orders)
 
 
+def test_generate_keeps_the_replies_before_a_spent_quota_and_refuses_the_next_batch():
+    requests = [Request([{"role": "user", "content": f"{number} + 1"}], 9) for number in range(4)]
+    with chat_server(lambda body: completion("1") if asked(body) < 2 else error(402)) as server:
+        settings = EngineSettings(model_name_or_path="m", base_url=server.url, max_concurrency=1)
+        with closing(http.HttpEngine(settings)) as engine:
+            assert [isinstance(each, Failure) for each in engine.generate(requests)] == [
+                False,
+                False,
+                True,
+                True,
+            ]
+            with pytest.raises(UserError, match="Finished work is kept"):
+                engine.generate(requests)
+
+
 def test_threads_that_share_an_engine_each_get_their_own_replies():
     with chat_server(lambda body: completion(str(asked(body)))) as server:
         settings = EngineSettings(model_name_or_path="m", base_url=server.url)

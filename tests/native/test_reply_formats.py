@@ -14,13 +14,14 @@ from sys3.config.engine import EngineSettings
 from sys3.core.manifest import Manifest
 from sys3.core.modes import AS_SERVED, Mode
 from sys3.core.prompts import priced_template, prompt_ids
-from sys3.core.reply_formats import ThinkingTemplate, format_of, with_native_heads
+from sys3.core.reply_formats import ThinkingTemplate, chosen_mode, with_native_heads
 from sys3.core.run_folder import record_run
 from sys3.engines.local import load_tokenizer
 from sys3.errors import UserError
 from sys3.labels.examples import SftRow, weighted_by_stake
 from sys3.pipeline.demo.solver import build_thinking_tokenizer
 from sys3.pipeline.launch import recipe_names
+from sys3.pipeline.loaded import LoadedModel
 from sys3.pipeline.loader import load_settings, read_config
 from sys3.pipeline.recipe import Recipe, RunConfig
 from sys3.policies.router import shipping_price
@@ -101,9 +102,28 @@ def test_one_prompt_serves_every_mode_before_training_after_it_and_on_the_stock_
 
 @given(st.sampled_from(MANIFEST.modes), st.text("abc \n", min_size=1).map("x{}".format), st.integers(0, 40))
 def test_a_reply_is_never_taken_for_another_mode_however_little_has_arrived(mode, rest, arrived):
-    text, reply_format = mode.head + rest, format_of(MANIFEST.modes)
-    assert reply_format.mode_of(text, MANIFEST.modes, verbatim=True) == mode
-    assert reply_format.mode_of(text[:arrived], MANIFEST.modes, verbatim=True) in (mode, None)
+    text = mode.head + rest
+    assert chosen_mode(text, MANIFEST.modes, verbatim=True) == mode
+    assert chosen_mode(text[:arrived], MANIFEST.modes, verbatim=True) in (mode, None)
+
+
+def test_a_loaded_adapter_is_asked_with_the_prompt_that_it_was_trained_on():
+    manifest = manifest_for(
+        QWEN3, [m.model_copy(update={"instruction": "Be exact."}) for m in (NO_THINK, THINK)]
+    )
+    engine = ScriptedEngine(QWEN3, lambda _: [*QWEN3.encode("<think>\nso</think>4"), QWEN3.eos_token_id])
+    answer = LoadedModel(manifest, engine).ask("2+2")
+    trained_on = Rollout.of_problem(Problem("", "2+2", ""), manifest, 0.001).prompt
+    assert [engine.jobs[0].prompt] == prompt_ids(QWEN3, [trained_on])
+    assert (answer.mode, answer.thinking, answer.text) == ("think", "so", "4")
+
+
+@pytest.mark.parametrize("template", ["qwen3", "qwen3_5_think"])
+def test_a_loaded_adapter_answers_a_question_that_turns_thinking_off(template):
+    tokenizer = tokenizer_with(template)
+    engine = ScriptedEngine(tokenizer, lambda _: [*tokenizer.encode("4"), tokenizer.eos_token_id])
+    answer = LoadedModel(manifest_for(tokenizer), engine).ask("2+2 /no_think")
+    assert (answer.mode, answer.text) == ("no_think", "4")
 
 
 def test_a_reply_with_no_think_block_names_no_mode_unless_a_parser_dropped_the_block():

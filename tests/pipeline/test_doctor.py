@@ -299,6 +299,24 @@ def test_operations_count_attention_and_only_the_passes_that_trl_makes():
     assert operations("grpo", num_iterations=2) - operations("grpo") == pytest.approx(forward / 2, rel=0.01)
 
 
+def test_every_way_to_size_a_generation_batch_gives_one_estimate():
+    work = RunSize(
+        KNOWN_SHAPES["qwen3-4b"], {"train": 900, "validation": 0, "test": 0}, 1, 90, 90, {"cot": 200}
+    )
+
+    def grpo(**keys):
+        keys |= {"use_vllm": True, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 4}
+        return efforts(Recipe(num_processes=8, grpo=keys), work, H100)["grpo"]
+
+    assert grpo(generation_batch_size=64) == grpo()
+    assert grpo(generation_batch_size=256) == grpo(steps_per_generation=16) != grpo()
+
+
+def test_a_native_run_needs_disk_for_one_merged_model(flags):
+    shape = KNOWN_SHAPES["qwen3-8b"]
+    assert 1 < footprint.disk(recipe_of(flags(name="qwen3-8b")), shape) / (2 * shape.weights) < 1.5
+
+
 def test_vllm_starts_without_flashinfers_sampler_unless_asked(monkeypatch, tmp_path):
     name, started = "VLLM_USE_FLASHINFER_SAMPLER", []
     monkeypatch.setattr(os, "environ", {"CUDA_HOME": str(tmp_path), "PATH": ""})

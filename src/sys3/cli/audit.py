@@ -13,7 +13,7 @@ from sys3.config.collection import AUDIT_DIR, CollectSettings
 from sys3.config.data import DataSettings, Sources, TaskSettings
 from sys3.config.engine import HttpSettings, environment
 from sys3.config.harness import HarnessSettings
-from sys3.core.modes import AS_SERVED, NO_THINK, Mode, Sampling
+from sys3.core.modes import AS_SERVED, NO_THINK, Mode, Sampling, budget_for_cap
 from sys3.core.progress import note, warn
 from sys3.core.run_folder import RunFolder
 from sys3.core.settings import GroupingSettings, OneOrMore, Settings
@@ -123,7 +123,7 @@ def audit_modes(settings: AuditSettings, with_budgets: bool = True) -> list[Mode
         )
 
     # Thinking that nears the cap is made to answer, or the baseline would look worse than it is.
-    last_budget = settings.max_tokens * 7 // 8 if with_budgets else None
+    last_budget = budget_for_cap(settings.max_tokens) if with_budgets else None
     budgets = [budget for budget in sorted(set(settings.budgets)) if budget < (last_budget or 0)]
     return [
         mode(AS_SERVED, budget=last_budget),

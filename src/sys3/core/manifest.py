@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sys3.core.modes import Mode, ModeSettings, Sampling
-from sys3.core.reply_formats import format_of
+from sys3.core.reply_formats import chosen_mode
 from sys3.core.settings import validate
 from sys3.core.storage import read_json, require_intact, write_json
 from sys3.core.tools import BUILT_IN_TOOLS
@@ -22,7 +22,7 @@ def trained_folder(name: str | None) -> Path | None:
 
 
 def require_no_mode_tokens(tokenizer: Any) -> None:
-    """Of a model with no manifest, which is about to be taken for an untrained one."""
+    """Refuses a trained model that has lost its manifest, and so would be taken for an untrained one."""
     if any(token.startswith("<mode:") for token in tokenizer.get_added_vocab()):
         raise UserError(
             f"model_name_or_path already has mode tokens, but is no folder with a {MANIFEST_FILE}. To train an export "
@@ -32,10 +32,10 @@ def require_no_mode_tokens(tokenizer: Any) -> None:
 
 class Manifest(ModeSettings, Sampling):
     prices: tuple[float, ...]
-    """Ascending."""
+    """In ascending order."""
     headline_price: float
     task: str = "answer"
-    """The commonest in training. A served request names none, and gets this one's cue."""
+    """The commonest task in training. A served request names no task, and gets this task's cue."""
 
     @classmethod
     def load(cls, folder: Path) -> "Manifest":
@@ -52,10 +52,6 @@ class Manifest(ModeSettings, Sampling):
 
     def save(self, folder: Path) -> None:
         write_json(folder / MANIFEST_FILE, self.model_dump(mode="json"))
-
-    @property
-    def max_reply_tokens(self) -> int:
-        return max(mode.head_tokens + mode.max_tokens for mode in self.modes)
 
     def require_trusted_tools(self, trusted: bool, own: Sequence[Mode] = ()) -> None:
         """Call before running a model from its manifest. `own` are the modes of the user's own recipe."""
@@ -92,5 +88,5 @@ class Manifest(ModeSettings, Sampling):
 
     def split_reply(self, text: str) -> tuple[Mode | None, str]:
         """The mode that a served reply chose, and its text without any mode token."""
-        mode = format_of(self.modes).mode_of(text, self.modes, verbatim=False)
+        mode = chosen_mode(text, self.modes, verbatim=False)
         return mode, text.removeprefix(mode.token) if mode else text

@@ -40,6 +40,11 @@ TURN_TOKENS = 16
 """Room for a chat template's markers around a user's turn."""
 
 
+def budget_for_cap(max_tokens: int) -> int:
+    """The budget of a mode that should think as long as it can. The last eighth of the cap is for the answer."""
+    return max_tokens * 7 // 8
+
+
 def _in_language(text: str | Mapping[str, str], lang: str) -> str:
     """The text in `lang`, or else in the first language listed."""
     return text if isinstance(text, str) else text.get(lang, next(iter(text.values())))
@@ -267,6 +272,10 @@ class ModeSettings(Settings):
     def taught_modes(self) -> tuple[Mode, ...]:
         """Those that training teaches."""
         return tuple(mode for mode in self.modes if mode.name != AS_SERVED)
+
+    @property
+    def max_reply_tokens(self) -> int:
+        return max(mode.head_tokens + mode.max_tokens for mode in self.modes)
 
     @property
     def is_native(self) -> bool:

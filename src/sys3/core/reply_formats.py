@@ -7,7 +7,7 @@ native   <think>\\nOkay, ...              The model's own choice after <think>. 
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 from sys3.core.modes import AS_SERVED, Mode, NativeHead
 from sys3.core.thinking import END_OF_THINKING, START_OF_THINKING
@@ -18,56 +18,44 @@ NO_THINK_SWITCH = "/no_think"
 """In a system prompt or the last user turn, it turns thinking off in Qwen3 and SmolLM3."""
 
 
-class ReplyFormat(Protocol):
-    new_tokens: int
-    """How many tokens of a head were added to the vocabulary. An untrained model cannot read those."""
-
-    def mode_of(self, text: str, modes: Sequence[Mode], verbatim: bool) -> Mode | None:
-        """The mode that a reply has chosen, or None while the text does not tell.
-
-        `verbatim` is false if a server's reasoning parser may have dropped an empty think block.
-        """
+def mode_token_count(modes: Sequence[Mode]) -> int:
+    """How many tokens of a trained model's head are new to the vocabulary: 1 if tagged, and 0 if native."""
+    return 0 if any(mode.native for mode in modes) else 1
 
 
-class Tagged:
-    new_tokens = 1
+def chosen_mode(text: str, modes: Sequence[Mode], verbatim: bool) -> Mode | None:
+    """The mode that a reply has chosen, or None while the text does not tell.
 
-    def mode_of(self, text: str, modes: Sequence[Mode], verbatim: bool) -> Mode | None:
-        return next((mode for mode in modes if text.startswith(mode.token)), None)
+    `verbatim` is false if a server's reasoning parser may have dropped an empty think block.
+    """
+    if any(mode.native for mode in modes):
+        return _chosen_native_mode(text.lstrip(), modes, verbatim)
+    return next((mode for mode in modes if text.startswith(mode.token)), None)
 
 
 def usual_thinking_mode(modes: Sequence[Mode]) -> Mode:
-    """The mode of thinking that starts with no mode's opening: the one that has none, or else the longest."""
+    """The mode of a reply whose thinking starts with no known opening: the mode with none, or else the longest."""
     return max(modes, key=lambda mode: (mode.thinking, not mode.opening, mode.max_tokens))
 
 
-class Native:
-    new_tokens = 0
-
-    def mode_of(self, text: str, modes: Sequence[Mode], verbatim: bool) -> Mode | None:
-        usual = usual_thinking_mode(modes)
-        at_once = next((mode for mode in modes if not mode.thinking), usual)
-
-        text = text.lstrip()
-        if START_OF_THINKING.startswith(text):
+def _chosen_native_mode(text: str, modes: Sequence[Mode], verbatim: bool) -> Mode | None:
+    usual = usual_thinking_mode(modes)
+    no_thinking = next((mode for mode in modes if not mode.thinking), usual)
+    if START_OF_THINKING.startswith(text):
+        return None
+    if not text.startswith(START_OF_THINKING):
+        if not verbatim and END_OF_THINKING not in text:
+            return no_thinking
+        if not any(mode.native and mode.native.opened_in_prompt for mode in modes):
             return None
-        if not text.startswith(START_OF_THINKING):
-            if not verbatim and END_OF_THINKING not in text:
-                return at_once
-            if not any(mode.native and mode.native.opened_in_prompt for mode in modes):
-                return None
-        thinking = text.removeprefix(START_OF_THINKING).lstrip()
-        if thinking.startswith(END_OF_THINKING):
-            return at_once
-        openings = {mode.opening: mode for mode in modes if mode.opening}
-        if any(start.startswith(thinking) and start != thinking for start in [END_OF_THINKING, *openings]):
-            return None
-        written = [opening for opening in openings if thinking.startswith(opening)]
-        return openings[max(written, key=len)] if written else usual
-
-
-def format_of(modes: Sequence[Mode]) -> ReplyFormat:
-    return Native() if any(mode.native for mode in modes) else Tagged()
+    thinking = text.removeprefix(START_OF_THINKING).lstrip()
+    if thinking.startswith(END_OF_THINKING):
+        return no_thinking
+    openings = {mode.opening: mode for mode in modes if mode.opening}
+    if any(start.startswith(thinking) and start != thinking for start in [END_OF_THINKING, *openings]):
+        return None
+    written = [opening for opening in openings if thinking.startswith(opening)]
+    return openings[max(written, key=len)] if written else usual
 
 
 def turns_thinking_off(messages: Sequence[Message], template_kwargs: Mapping[str, Any]) -> bool:
@@ -120,7 +108,7 @@ class ThinkingTemplate:
 
 
 def why_not_native(modes: Sequence[Mode]) -> str | None:
-    """What keeps these modes from the native format."""
+    """Why these modes cannot use the native format, or None if they can."""
     if not any(mode.thinking for mode in modes):
         return "no mode has thinking: true"
     for mode in modes:

@@ -43,47 +43,24 @@ def _count_lines(path: Path) -> int:
         return sum(block.count(b"\n") for block in iter(lambda: file.read(2**20), b""))
 
 
-@dataclass(frozen=True)
 class RunFolder:
-    path: Path
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.yaml"
+        self.samples = path / "samples"
+        self.outcomes = path / "outcomes.jsonl"
+        self.admission = path / "admission.json"
+        self.labels = path / "labels.jsonl"
+        self.metrics = path / "metrics.jsonl"
+        self.adapter = path / "adapter"
+        self.export = path / "export"
+        self._lengths_file = path / "lengths.json"
 
     @classmethod
     def of(cls, settings: FolderSettings) -> "RunFolder":
         if settings.output_dir is None:
             raise UserError("'output_dir' is required.")
         return cls(settings.output_dir)
-
-    @property
-    def config(self) -> Path:
-        return self.path / "config.yaml"
-
-    @property
-    def outcomes(self) -> Path:
-        return self.path / "outcomes.jsonl"
-
-    @property
-    def samples(self) -> Path:
-        return self.path / "samples"
-
-    @property
-    def admission(self) -> Path:
-        return self.path / "admission.json"
-
-    @property
-    def labels(self) -> Path:
-        return self.path / "labels.jsonl"
-
-    @property
-    def metrics(self) -> Path:
-        return self.path / "metrics.jsonl"
-
-    @property
-    def export(self) -> Path:
-        return self.path / "export"
-
-    @property
-    def adapter(self) -> Path:
-        return self.path / "adapter"
 
     @property
     def exists(self) -> bool:
@@ -97,10 +74,6 @@ class RunFolder:
         if not path.exists():
             raise UserError(f"{path} does not exist. Run `sys3 {command}` with the same config first.")
         return path
-
-    @property
-    def _lengths_file(self) -> Path:
-        return self.path / "lengths.json"
 
     def recorded_length(self, path: Path) -> dict[str, int] | None:
         return read_json_or_nothing(self._lengths_file).get(path.name)

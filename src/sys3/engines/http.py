@@ -9,7 +9,7 @@ import random
 import threading
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import ALL_COMPLETED, FIRST_COMPLETED, Future, wait
 from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -28,7 +28,7 @@ LONGEST_WAIT_SECONDS = 180.0
 WAIT_WORTH_A_NOTE = 10.0
 LONGEST_RETRY_AFTER_SECONDS = 900.0
 FAILURES_THAT_END_A_BATCH = 8
-"""So many calls in a row with no usable reply mean that the server is down; the rest are not tried."""
+"""After this many failed calls in a row, the server counts as down, and the rest of the batch is not tried."""
 
 _TRIES_OF_A_NEW_ADDRESS = 3
 _ADVICE_ON_FIELD = {
@@ -66,19 +66,23 @@ def _is_transient(failure: Failure) -> bool:
 
 
 @dataclass
-class _Caller:
-    """What one thread has asked of `advance` since it last had nothing under way."""
+class _Batch:
+    """The requests that one caller has made since it last had none under way."""
 
     running: dict[Future[list[Segment] | Failure], Request] = field(default_factory=dict)
-    holds_replies: bool = False
+    has_replies: bool = False
 
-    def abandon(self) -> None:
+    def cancel(self) -> None:
         while self.running:
             self.running.popitem()[0].cancel()
 
 
 class HttpEngine:
-    """Safe to call from several threads, which then share `max_concurrency`."""
+    """Safe to call from several threads, which then share `max_concurrency`.
+
+    A fatal error, such as a wrong key or a spent quota, fails every later request. It is raised only from a
+    batch that has no reply, so that a caller can first store the replies that it has paid for.
+    """
 
     def __init__(self, settings: EngineSettings, key_variable: str = SOLVER_KEY, strict: bool = True) -> None:
         self._settings, self._client = settings, _client(settings, key_variable, strict)
@@ -86,12 +90,12 @@ class HttpEngine:
         self._slots = asyncio.Semaphore(settings.max_concurrency)
         self._queue_of_new_replies = asyncio.Lock()
         self._calls: set[asyncio.Task[Segment | Failure]] = set()
-        self._callers = defaultdict[int, _Caller](_Caller)
+        self._batch_of_thread = defaultdict[int, _Batch](_Batch)
         self._cues: dict[str, Segment] = {}
         self.reached_server = self._noted_wait = False
         self._failures_in_a_row: list[Failure] = []
         self._fatal: UserError | None = None
-        # A loop of its own lets a deadline or Ctrl-C end a call that a blocked thread would sit out.
+        # Calls run on an event loop in another thread, so that a deadline or Ctrl-C can cancel them.
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
@@ -104,31 +108,30 @@ class HttpEngine:
             future.cancel()
 
     def generate(self, requests: Sequence[Request]) -> list[list[Segment] | Failure]:
-        """An error that no retry cures is raised at once, or on the next call if replies would be lost."""
-        results = self._run(self._batch(requests))
-        starts_afresh = any(not request.so_far.after_prompt for request in requests)
-        if self._fatal and starts_afresh and all(isinstance(result, Failure) for result in results):
-            raise self._fatal
-        return results
+        return [result for _, result in self._work_on(_Batch(), requests, ALL_COMPLETED)]
 
     def advance(self, new: Sequence[Request]) -> list[tuple[Request, list[Segment] | Failure]]:
-        """Like `generate`, it raises only while the caller holds no unfinished work."""
-        caller = self._callers[threading.get_ident()]
-        if not caller.running:
-            caller.holds_replies = any(request.so_far.after_prompt for request in new)
+        return self._work_on(self._batch_of_thread[threading.get_ident()], new, FIRST_COMPLETED)
+
+    def _work_on(
+        self, batch: _Batch, new: Sequence[Request], return_when: str
+    ) -> list[tuple[Request, list[Segment] | Failure]]:
+        """Adds `new` to the batch and waits. Returns the requests that have ended, in the order they were added."""
+        if not batch.running:
+            batch.has_replies = any(request.so_far.after_prompt for request in new)
             self._loop.call_soon_threadsafe(self._failures_in_a_row.clear)
-        for request in new:
-            caller.running[asyncio.run_coroutine_threadsafe(self._samples(request), self._loop)] = request
         try:
-            wait(caller.running, return_when=FIRST_COMPLETED)
+            for request in new:
+                batch.running[asyncio.run_coroutine_threadsafe(self._samples(request), self._loop)] = request
+            wait(batch.running, return_when=return_when)
             if self._fatal or self._is_down:
-                wait(caller.running)
-            ended = [(caller.running.pop(each), each.result()) for each in [*caller.running] if each.done()]
+                wait(batch.running)
+            ended = [(batch.running.pop(each), each.result()) for each in [*batch.running] if each.done()]
         except BaseException:
-            caller.abandon()
+            batch.cancel()
             raise
-        caller.holds_replies |= any(not isinstance(result, Failure) for _, result in ended)
-        if self._fatal and not (caller.holds_replies or caller.running):
+        batch.has_replies |= any(not isinstance(result, Failure) for _, result in ended)
+        if self._fatal and not (batch.has_replies or batch.running):
             raise self._fatal
         return ended
 
@@ -153,16 +156,12 @@ class HttpEngine:
     def close(self) -> None:
         if self._loop.is_closed():
             return
-        for caller in self._callers.values():
-            caller.abandon()
+        for batch in self._batch_of_thread.values():
+            batch.cancel()
         self._run(self._client.close())
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
-
-    async def _batch(self, requests: Sequence[Request]) -> list[list[Segment] | Failure]:
-        self._failures_in_a_row.clear()
-        return await asyncio.gather(*map(self._samples, requests))
 
     async def _samples(self, request: Request) -> list[Segment] | Failure:
         calls = [asyncio.create_task(self._sample(request, number)) for number in range(request.n)]
@@ -170,14 +169,15 @@ class HttpEngine:
         samples = await asyncio.gather(*calls, return_exceptions=True)
         self._calls.difference_update(calls)
         for error in samples:
-            if isinstance(error, Exception) and not isinstance(error, UserError):
+            if isinstance(error, Exception):
                 raise error
+        # A call that was cancelled has no result of its own.
         failure = next((each for each in samples if isinstance(each, Failure)), Failure(str(self._fatal)))
         return [each for each in samples if isinstance(each, Segment)] or failure
 
     @asynccontextmanager
     async def _slot(self, request: Request) -> AsyncIterator[None]:
-        """A reply that goes on passes the queue of new ones, so that the server still has it in its cache."""
+        """A continued reply skips the queue of new replies, so that its prefix is still in the server's cache."""
         async with nullcontext() if request.so_far.after_prompt else self._queue_of_new_replies:
             await self._slots.acquire()
         try:
@@ -186,12 +186,12 @@ class HttpEngine:
             self._slots.release()
 
     async def _sample(self, request: Request, number: int) -> Segment | Failure:
-        """Raises UserError for a fault that no retry cures, and ends the other calls."""
+        """A fatal error also cancels all other calls."""
         request = replace(request, seed=None if request.seed is None else request.seed + number)
         # A call keeps its slot while it waits, so a rate limit slows the whole batch.
         async with self._slot(request):
             if self._fatal:
-                raise self._fatal
+                return Failure(str(self._fatal))
             if self._is_down:
                 return self._failures_in_a_row[-1]
             try:
@@ -200,7 +200,7 @@ class HttpEngine:
                 self._fatal = self._fatal or error
                 for call in self._calls - {asyncio.current_task()}:
                     call.cancel()
-                raise
+                return Failure(str(self._fatal))
             except CallFailed as error:
                 failure = Failure(self._described(error.failure))
                 # A refusal of one request says nothing about the server.
@@ -219,7 +219,7 @@ class HttpEngine:
                 break
             except CallFailed as error:
                 failure = error.failure
-                self._refuse_if_hopeless(failure, tries)
+                self._raise_if_fatal(failure, tries)
                 if tries > self._settings.max_retries or not _is_transient(failure):
                     raise
             seconds = max(backoff * random.uniform(0.75, 1), failure.retry_after)
@@ -236,13 +236,13 @@ class HttpEngine:
         key = " (request_timeout)" if failure.cause == Cause.TIMEOUT else ""
         return f"{self._client.url} {status}{failure.reason.rstrip('.')}{key}"
 
-    def _refuse_if_hopeless(self, failure: Failure, tries: int) -> None:
+    def _raise_if_fatal(self, failure: Failure, tries: int) -> None:
         reason, status, url = self._described(failure), failure.status, self._client.url
         self.reached_server |= failure.cause != Cause.UNREACHABLE
         if not self.reached_server and tries >= _TRIES_OF_A_NEW_ADDRESS:
             raise UserError(f"cannot connect: {reason}.")
         if status in (401, 403):
-            # Its own words may quote part of the key.
+            # The server's own message may quote part of the key.
             fix = "Check" if "Authorization" in self._client.headers else "Set"
             raise UserError(f"{url} refused the API key ({status}). {fix} {self._key_variable}.")
         if status in (404, 405):

@@ -112,6 +112,10 @@ def load_model_config(name: object, settings: EngineSettings) -> Any:
         )
 
 
+def context_length(name: object, settings: EngineSettings) -> int:
+    return load_model_config(name, settings).get_text_config().max_position_embeddings
+
+
 def load_model(name: object, settings: EngineSettings, dtype: str | None = None) -> Any:
     """An adapter comes on its base, as a PEFT model that is ready to train."""
     if adapter := adapter_in(name):

@@ -15,9 +15,9 @@ from sys3.engines.local import (
     ADAPTER_CONFIG,
     adapter_in,
     base_of,
+    context_length,
     dtype_name,
     end_token_ids,
-    load_model_config,
     load_tokenizer,
 )
 from sys3.engines.tokens import Job, Sample, TokenEngine
@@ -144,8 +144,7 @@ class VllmEngine(TokenEngine):
 
         name = settings.model_name_or_path
         tokenizer = load_tokenizer(name, settings)
-        context = load_model_config(name, settings).get_text_config().max_position_embeddings
-        longest = min(context, settings.max_prompt_tokens + max_reply_tokens)
+        longest = min(context_length(name, settings), settings.max_prompt_tokens + max_reply_tokens)
         try:
             llm = LLM(**llm_arguments(settings, longest))
         except (RuntimeError, ValueError) as error:

@@ -13,13 +13,7 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from sys3.config.stages import STAGES
-from sys3.config.training import (
-    TRL_BATCH_SIZE,
-    TRL_NUM_GENERATIONS,
-    planned_steps,
-    problems_of,
-    rows_per_step,
-)
+from sys3.config.training import TRL_NUM_GENERATIONS, planned_steps, problems_of, rows_per_step
 from sys3.engines.vllm import WITHOUT_NVCC
 from sys3.pipeline.estimates import (
     TIGHT,
@@ -27,10 +21,12 @@ from sys3.pipeline.estimates import (
     disk,
     efforts,
     fitted_to,
+    generation_batch,
     generation_memory,
     host_memory,
     is_colocated,
     longest_row,
+    rows_per_pass,
     stage_peak,
     summary,
     training_memory,
@@ -214,11 +210,8 @@ def _check_visits(recipe: Recipe, work: RunSize, group: int) -> Iterator[Finding
 
 
 def check_batches(recipe: Recipe, work: RunSize | None) -> Iterator[Finding]:
-    keys = recipe.grpo
-    pass_rows = keys.get("per_device_train_batch_size", TRL_BATCH_SIZE) * recipe.num_processes
-    passes = keys.get("steps_per_generation") or keys.get("gradient_accumulation_steps", 1)
-    rollouts = keys.get("generation_batch_size") or pass_rows * passes
-    generations = keys.get("num_generations", TRL_NUM_GENERATIONS)
+    pass_rows, rollouts = rows_per_pass(recipe), generation_batch(recipe)
+    generations = recipe.grpo.get("num_generations", TRL_NUM_GENERATIONS)
     group = generations * (len(recipe.taught_modes) if recipe.rollout_modes == "forced" else 1)
     fix = "grpo.gradient_accumulation_steps, grpo.per_device_train_batch_size or grpo.num_generations"
     if generations < 2:
@@ -237,7 +230,7 @@ def check_batches(recipe: Recipe, work: RunSize | None) -> Iterator[Finding]:
         if work:
             yield from _check_visits(recipe, work, group)
     if work and (steps := planned_steps(recipe, "sft", work.problems["train"], work.prices)) < FEW_SFT_STEPS:
-        text = f"SFT takes {steps} steps, which may be too few to learn the mode tokens."
+        text = f"SFT takes {steps} steps, which may be too few to learn to choose a mode."
         yield Finding("warning", "batches", text, "sft.num_train_epochs, or a smaller batch")
 
 
@@ -246,12 +239,10 @@ def check_context(recipe: Recipe, work: RunSize) -> Iterator[Finding]:
     text = (
         f"The longest prompt and the cap of '{mode.name}' take {row:,} of {work.shape.context:,} positions."
     )
-    fits = row <= work.shape.context
-    yield (
-        Finding("ok", "context", text)
-        if fits
-        else Finding("error", "context", text, "that mode's max_tokens")
-    )
+    if row <= work.shape.context:
+        yield Finding("ok", "context", text)
+    else:
+        yield Finding("error", "context", text, "that mode's max_tokens")
 
 
 def _fit(stage: str, needed: float, card: Card | None, fix: str) -> Finding:

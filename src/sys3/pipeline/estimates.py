@@ -5,11 +5,9 @@ a measurement; scripts/cuda_check.py prints them beside the measured peaks.
 """
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from operator import itemgetter
 from statistics import fmean
-from typing import Any, TypeVar
 
 from sys3.config.stages import TRAINING_STAGES
 from sys3.config.training import (
@@ -21,7 +19,7 @@ from sys3.config.training import (
 )
 from sys3.outcomes.identity import ladders_of
 from sys3.pipeline.launch import is_sharded
-from sys3.pipeline.recipe import Recipe
+from sys3.pipeline.recipe import R, Recipe
 from sys3.pipeline.survey import GIB, Card, RunSize, Shape
 
 VLLM_SHARE = 0.92
@@ -59,6 +57,18 @@ def longest_row(recipe: Recipe, work: RunSize) -> int:
 
 def is_colocated(recipe: Recipe) -> bool:
     return bool(recipe.grpo.get("use_vllm")) and recipe.grpo.get("vllm_mode", "colocate") == "colocate"
+
+
+def rows_per_pass(recipe: Recipe) -> int:
+    """The rollouts in one forward pass of GRPO, over all processes."""
+    return recipe.grpo.get("per_device_train_batch_size", TRL_BATCH_SIZE) * recipe.num_processes
+
+
+def generation_batch(recipe: Recipe) -> int:
+    """The rollouts that GRPO generates together, over all processes, as TRL works it out."""
+    keys = recipe.grpo
+    passes = keys.get("steps_per_generation") or keys.get("gradient_accumulation_steps", 1)
+    return keys.get("generation_batch_size") or rows_per_pass(recipe) * passes
 
 
 def trained_weights(recipe: Recipe, stage: str, shape: Shape) -> int:
@@ -139,8 +149,10 @@ def host_memory(recipe: Recipe, shape: Shape) -> float:
 
 
 def disk(recipe: Recipe, shape: Shape) -> float:
-    """The two merged models, the export and the checkpoints, when the last of these is being written."""
-    total = 3 * shape.weights * value_bytes(recipe)
+    """The peak size of the run folder: its merged models and its checkpoints."""
+    # A native run merges only its export. A tagged run also merges after SFT and after GRPO.
+    merged_models = 1 if recipe.reply_format == "native" else 3
+    total = merged_models * shape.weights * value_bytes(recipe)
     for stage, best_and_newest in (("sft", 0), ("grpo", 2)):
         # The weights and two moments in float32. FSDP saves the weights twice.
         checkpoint = trained_weights(recipe, stage, shape) * (16 if is_sharded(recipe) else 12)
@@ -166,65 +178,53 @@ class Effort:
     seconds: float
 
 
-@dataclass(frozen=True)
-class _Speeds:
-    recipe: Recipe
-    work: RunSize
-    card: Card
+def _generation_seconds(
+    recipe: Recipe, stage: str, work: RunSize, card: Card, replies: float, at_once: int | None = None
+) -> float:
+    """For one GPU to generate this many replies, spread evenly over the modes."""
+    shape, size = work.shape, value_bytes(recipe)
+    longest_reply = min(max(mode.max_tokens for mode in recipe.modes), 2 * max(work.reply_tokens.values()))
+    on_vllm = recipe.grpo.get("use_vllm") if stage == "grpo" else recipe.engine != "transformers"
+    if not on_vllm:
+        batches = math.ceil(replies / (at_once or recipe.generate_batch_size))
+        return batches * longest_reply * shape.layers * TRANSFORMERS_LAYER_SECONDS
 
-    def generating(self, stage: str, replies: float, at_once: int | None = None) -> float:
-        """Seconds for one GPU to generate so many replies, spread evenly over the workload's modes."""
-        recipe, work, card, shape = self.recipe, self.work, self.card, self.work.shape
-        size = value_bytes(recipe)
-        on_vllm = recipe.grpo.get("use_vllm") if stage == "grpo" else recipe.engine != "transformers"
-        cap = max(mode.max_tokens for mode in recipe.modes)
-        if not on_vllm:
-            batches = math.ceil(replies / (at_once or recipe.generate_batch_size))
-            return (
-                batches
-                * min(cap, 2 * max(work.reply_tokens.values()))
-                * shape.layers
-                * TRANSFORMERS_LAYER_SECONDS
-            )
-
-        room = vllm_share(recipe, stage) * card.memory - generation_memory(recipe, shape, 0)
-        per_token = shape.cached_values_per_token * size
-        empty_step = VLLM_STEP_SECONDS + shape.weights * size / (DECODING_EFFICIENCY * card.bandwidth)
-        # The last replies run nearly alone.
-        seconds = min(cap, 2 * max(work.reply_tokens.values())) * empty_step if replies else 0
-        for length in work.reply_tokens.values():
-            context = work.mean_prompt + length / 2
-            together = max(1, min(at_once or VLLM_SEQUENCES, room / per_token / context))
-            own = (
-                context * per_token / card.bandwidth + 2 * shape.weights / card.flops
-            ) / DECODING_EFFICIENCY
-            seconds += replies / len(work.reply_tokens) * length * (empty_step / together + own)
-        reading = 2 * shape.weights * work.mean_prompt / (DECODING_EFFICIENCY * card.flops)
-        seconds += replies * reading / SAMPLES_PER_PROMPT
-        return seconds
-
-    def training(self, stage: str, rows: float) -> float:
-        operations = rows * training_operations(self.recipe, stage, self.work)
-        return operations / (TRAINING_EFFICIENCY * self.card.flops)
+    cache_bytes = vllm_share(recipe, stage) * card.memory - generation_memory(recipe, shape, 0)
+    token_bytes = shape.cached_values_per_token * size
+    bandwidth, flops = DECODING_EFFICIENCY * card.bandwidth, DECODING_EFFICIENCY * card.flops
+    # A decoding step reads the weights once for all of its sequences.
+    step_seconds = VLLM_STEP_SECONDS + shape.weights * size / bandwidth
+    # The last replies run nearly alone.
+    seconds = longest_reply * step_seconds if replies else 0
+    for length in work.reply_tokens.values():
+        context = work.mean_prompt + length / 2
+        sequences = max(1, min(at_once or VLLM_SEQUENCES, cache_bytes / token_bytes / context))
+        token_seconds = (
+            step_seconds / sequences + context * token_bytes / bandwidth + 2 * shape.weights / flops
+        )
+        seconds += replies / len(work.reply_tokens) * length * token_seconds
+    prefill_seconds = 2 * shape.weights * work.mean_prompt / flops
+    return seconds + replies * prefill_seconds / SAMPLES_PER_PROMPT
 
 
-def _scoring_passes(keys: Mapping[str, Any]) -> float:
+def _training_seconds(recipe: Recipe, stage: str, work: RunSize, card: Card, rows: float) -> float:
+    return rows * training_operations(recipe, stage, work) / (TRAINING_EFFICIENCY * card.flops)
+
+
+def _scoring_passes(recipe: Recipe) -> float:
     """GRPO's forward passes without a gradient, for each row that it trains on."""
-    accumulation, iterations = keys.get("gradient_accumulation_steps", 1), keys.get("num_iterations", 1)
+    iterations = recipe.grpo.get("num_iterations", 1)
     # TRL scores the old policy only if rollouts outlive an optimiser step, and the reference only for beta.
-    passes = (keys.get("generation_batch_size") or 0) // keys.get(
-        "per_device_train_batch_size", TRL_BATCH_SIZE
-    )
-    is_off_policy = (
-        accumulation % ((passes or keys.get("steps_per_generation") or accumulation) * iterations) != 0
-    )
-    return (is_off_policy + bool(keys.get("beta"))) / iterations
+    is_off_policy = rows_per_step(recipe, "grpo") % (generation_batch(recipe) * iterations) != 0
+    return (is_off_policy + bool(recipe.grpo.get("beta"))) / iterations
 
 
 def training_operations(recipe: Recipe, stage: str, work: RunSize) -> float:
     """For one row, on average over the modes."""
     keys, shape = getattr(recipe, stage), work.shape
-    forward = 1 + keys.get("gradient_checkpointing", True) + (_scoring_passes(keys) if stage == "grpo" else 0)
+    forward = (
+        1 + keys.get("gradient_checkpointing", True) + (_scoring_passes(recipe) if stage == "grpo" else 0)
+    )
     # Going back costs one pass for the inputs' gradient and one for the weights'. In attention it costs 2.5.
     per_token = 2 * shape.weights * (forward + 1 + (not keys.get("use_peft")))
     per_pair = 4 * shape.layers * shape.query_width * (forward + 2.5)
@@ -232,69 +232,77 @@ def training_operations(recipe: Recipe, stage: str, work: RunSize) -> float:
     return fmean(per_token * length + per_pair * length**2 / 2 for length in lengths)
 
 
-def _as_collected(recipe: Recipe, work: RunSize) -> RunSize:
-    """A ladder is sampled once, as its longest rung. The forced answers are too short to count."""
-    if recipe.adaptive:
-        return work
-    ladders, shortest_first = ladders_of(recipe), sorted(work.reply_tokens.items(), key=itemgetter(1))
-    return replace(work, reply_tokens={ladders[mode]: tokens for mode, tokens in shortest_first})
+def _steps(recipe: Recipe, stage: str, work: RunSize) -> int:
+    return planned_steps(recipe, stage, work.problems["train"], work.prices)
 
 
-def _distilling(speeds: _Speeds) -> tuple[float, float]:
-    """Tokens and seconds, if a teacher is found. Its passes make a row cost about half as much again as GRPO's."""
-    recipe, work = speeds.recipe, speeds.work
-    if not (recipe.anchor_share or (recipe.reply_format == "native" and recipe.brief_requests)):
-        return 0, 0
-    capped = replace(
-        work, reply_tokens={m: min(n, recipe.distill_tokens) for m, n in work.reply_tokens.items()}
+def _collection_effort(recipe: Recipe, work: RunSize, card: Card) -> Effort:
+    if not recipe.adaptive:
+        # A ladder is sampled once, in its longest mode. The forced answers are too short to count.
+        ladders, shortest_first = ladders_of(recipe), sorted(work.reply_tokens.items(), key=itemgetter(1))
+        work = replace(work, reply_tokens={ladders[mode]: tokens for mode, tokens in shortest_first})
+    problems = {**work.problems, "train": problems_of(recipe, "collect", work.problems["train"])}
+    replies = sum(problems.values()) * len(work.reply_tokens) * recipe.k
+    seconds = _generation_seconds(recipe, "collect", work, card, replies / recipe.num_processes)
+    return Effort(replies * work.mean_reply, seconds)
+
+
+def _sft_effort(recipe: Recipe, work: RunSize, card: Card) -> Effort:
+    rows = _steps(recipe, "sft", work) * rows_per_step(recipe, "sft")
+    seconds = _training_seconds(recipe, "sft", work, card, rows / recipe.num_processes)
+    return Effort(rows * (work.mean_prompt + work.mean_reply), seconds)
+
+
+def _distillation_effort(recipe: Recipe, work: RunSize, card: Card) -> Effort:
+    """Assumes that a teacher is found. The teacher's passes make a row cost about 1.5 times one of GRPO's."""
+    is_native = recipe.reply_format == "native"
+    if not (recipe.anchor_share or (is_native and recipe.brief_requests)):
+        return Effort(0, 0)
+    lengths = {mode: min(tokens, recipe.distill_tokens) for mode, tokens in work.reply_tokens.items()}
+    capped = replace(work, reply_tokens=lengths)
+    steps, rows = _steps(recipe, "distill", work), rows_per_step(recipe, "distill")
+    rows_per_gpu = rows // recipe.num_processes
+    seconds = steps * _generation_seconds(recipe, "grpo", capped, card, rows_per_gpu, rows_per_gpu)
+    seconds += steps * 1.5 * _training_seconds(recipe, "grpo", capped, card, rows_per_gpu)
+    teacher_trials = recipe.teacher_problems * (1 + len(recipe.brief_requests)) if is_native else 0
+    seconds += _generation_seconds(recipe, "grpo", work, card, teacher_trials / recipe.num_processes)
+    return Effort(steps * rows * capped.mean_reply + teacher_trials * work.mean_reply, seconds)
+
+
+def _grpo_effort(recipe: Recipe, work: RunSize, card: Card) -> Effort:
+    steps, gpus = _steps(recipe, "grpo", work), recipe.num_processes
+    rollouts, batch = steps * rows_per_step(recipe, "grpo"), generation_batch(recipe)
+    seconds = rollouts / batch * _generation_seconds(recipe, "grpo", work, card, batch // gpus, batch // gpus)
+    seconds += _training_seconds(recipe, "grpo", work, card, rollouts / gpus)
+
+    save_steps = recipe.grpo.get("save_steps", TRAINING_STAGES["grpo"].defaults["save_steps"])
+    validations = 1 + math.ceil(steps / save_steps if save_steps >= 1 else 1 / (save_steps or 1))
+    prices = 1 if recipe.reply_format == "native" else work.prices
+    cases = min(recipe.checkpoint_problems, work.problems["validation"]) * prices
+    at_once = rows_per_step(recipe, "grpo") // gpus
+    seconds += validations * _generation_seconds(recipe, "grpo", work, card, cases / gpus, at_once)
+    return Effort((rollouts + validations * cases) * work.mean_reply, seconds)
+
+
+def _evaluation_effort(recipe: Recipe, work: RunSize, card: Card) -> Effort:
+    """Two models are scored, SFT's and GRPO's, so an engine starts a second time."""
+    replies = (
+        2 * work.problems["test"] * (work.prices * recipe.eval_k + len(recipe.choices) * recipe.routing_k)
     )
-    steps, rows = (
-        planned_steps(recipe, "distill", work.problems["train"], work.prices),
-        rows_per_step(recipe, "distill"),
-    )
-    own, each = replace(speeds, work=capped), rows // recipe.num_processes
-    seconds = steps * (own.generating("grpo", each, each) + 1.5 * own.training("grpo", each))
-    trials = recipe.teacher_problems * (1 + len(recipe.brief_requests)) * (recipe.reply_format == "native")
-    seconds += speeds.generating("grpo", trials / recipe.num_processes)
-    return steps * rows * capped.mean_reply + trials * work.mean_reply, seconds
+    seconds = _generation_seconds(recipe, "eval", work, card, replies / recipe.num_processes)
+    return Effort(replies * work.mean_reply, seconds + START_UP_SECONDS)
 
 
 def efforts(recipe: Recipe, work: RunSize, card: Card) -> dict[str, Effort]:
-    speeds, gpus, modes = _Speeds(recipe, work, card), recipe.num_processes, len(recipe.choices)
-    traces = _as_collected(recipe, work)
-    problems = {**work.problems, "train": problems_of(recipe, "collect", work.problems["train"])}
-    collected = sum(problems.values()) * len(traces.reply_tokens) * recipe.k
-    # The SFT model and the GRPO model.
-    scored = 2 * work.problems["test"] * (work.prices * recipe.eval_k + modes * recipe.routing_k)
-    sft_steps, steps = (
-        planned_steps(recipe, s, work.problems["train"], work.prices) for s in ("sft", "grpo")
-    )
-    sft_rows, rollouts = sft_steps * rows_per_step(recipe, "sft"), rows_per_step(recipe, "grpo")
-    save_steps = recipe.grpo.get("save_steps", TRAINING_STAGES["grpo"].defaults["save_steps"])
-    validations = 1 + math.ceil(steps / save_steps if save_steps >= 1 else 1 / (save_steps or 1))
-    validated_prices = 1 if recipe.reply_format == "native" else work.prices
-    cases = min(recipe.checkpoint_problems, work.problems["validation"]) * validated_prices
-
-    at_once = rollouts // gpus
-    batch = (recipe.grpo.get("generation_batch_size") or rollouts) // gpus
-    grpo_seconds = steps * (
-        speeds.generating("grpo", batch, batch) * at_once / batch + speeds.training("grpo", at_once)
-    )
-    grpo_seconds += validations * speeds.generating("grpo", cases / gpus, at_once)
     stages = {
-        "collect": (
-            collected * traces.mean_reply,
-            _Speeds(recipe, traces, card).generating("collect", collected / gpus),
-        ),
-        "sft": (sft_rows * (work.mean_prompt + work.mean_reply), speeds.training("sft", sft_rows / gpus)),
-        "distill": _distilling(speeds),
-        "grpo": ((steps * rollouts + validations * cases) * work.mean_reply, grpo_seconds),
-        "eval": (scored * work.mean_reply, speeds.generating("eval", scored / gpus) + START_UP_SECONDS),
+        "collect": _collection_effort(recipe, work, card),
+        "sft": _sft_effort(recipe, work, card),
+        "distill": _distillation_effort(recipe, work, card),
+        "grpo": _grpo_effort(recipe, work, card),
+        "eval": _evaluation_effort(recipe, work, card),
     }
-    return {name: Effort(tokens, seconds + START_UP_SECONDS) for name, (tokens, seconds) in stages.items()}
+    return {name: Effort(each.tokens, each.seconds + START_UP_SECONDS) for name, each in stages.items()}
 
-
-R = TypeVar("R", bound=Recipe)
 
 PASS_SIZES = (8, 4, 2, 1)
 TOKENS_THAT_FILL_A_CARD = 8192

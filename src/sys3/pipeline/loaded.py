@@ -1,7 +1,7 @@
 """`sys3.load`: a trained model in this process."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -58,19 +58,17 @@ class LoadedModel:
             raise UserError(f"'{mode}' is not one of the modes, {', '.join(modes)}.{suggest(mode, modes)}")
         row = {"question": question} if isinstance(question, str) else {"messages": question}
         (problem,) = problems_of_rows([row], Source(path="ask", task="answer"), needs_answer=False)
-        rollout = Rollout.priced(
-            problem.messages,
-            manifest.checked_price(manifest.headline_price if price is None else price),
-            manifest.modes,
-            modes[mode] if mode else None,
-            lang=problem.lang,
-            task=manifest.task,
+        price = manifest.checked_price(manifest.headline_price if price is None else price)
+        forced = modes[mode] if mode else None
+        rollout = Rollout.of_problem(
+            replace(problem, task=manifest.task), manifest, price, forced, verbatim=False
         )
-        (result,) = roll_out(self._engine, [Order([rollout], seed=seed)])
+        # Unlike a stock server, this process can cue an answer when a budget runs out.
+        (result,) = roll_out(self._engine, [Order([replace(rollout, stock=False)], seed=seed)])
         if isinstance(result, Failure):
             raise UserError(f"the model gave no reply: {result.reason}")
         reply = result[0][0]
-        opened = any(mode.native and mode.native.opened_in_prompt for mode in manifest.modes)
+        opened = any(mode.native and mode.native.opened_in_prompt for mode in rollout.modes)
         thinking, text, _ = split_thinking(reply.last_turn, opened)
         return Answer(
             text.strip(), thinking.strip(), reply.mode, reply.tokens, str(reply.ending), tuple(reply.calls)

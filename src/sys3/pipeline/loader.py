@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import date
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import yaml
 
@@ -26,7 +26,7 @@ from sys3.core.settings import PriceSettings, S, Settings, validate
 from sys3.engines.local import load_tokenizer
 from sys3.errors import UserError, suggest
 from sys3.pipeline.launch import bundled, recipe_names
-from sys3.pipeline.recipe import Recipe, RunConfig
+from sys3.pipeline.recipe import R, Recipe, RunConfig
 from sys3.pipeline.reply_format import with_heads, with_reply_format
 from sys3.problems.rounds import run_of, seen_by
 
@@ -117,9 +117,6 @@ def with_inherited(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> d
             raise UserError(f"a run in {given['output_dir']} would overwrite {name}. Use another output_dir.")
         keys["output_dir"] = _next_folder(model)
     return keys
-
-
-R = TypeVar("R", bound=Recipe)
 
 
 class _UniqueKeyLoader(yaml.SafeLoader):

@@ -1,7 +1,7 @@
 """A recipe: the settings of every stage together."""
 
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import NonNegativeInt, SerializerFunctionWrapHandler, model_serializer
 
@@ -22,6 +22,9 @@ class Recipe(HarnessSettings, CollectSettings, TrainingSettings):
         if "max_accuracy_drop" not in self.model_fields_set:
             values.pop("max_accuracy_drop", None)
         return values
+
+
+R = TypeVar("R", bound=Recipe)
 
 
 class RunConfig(Recipe):

@@ -4,17 +4,15 @@ from collections.abc import Mapping
 from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from sys3.config.stages import LORA_KEYS
 from sys3.core.manifest import Manifest
-from sys3.core.modes import AS_SERVED, NO_THINK, Mode
+from sys3.core.modes import AS_SERVED, NO_THINK, Mode, budget_for_cap
 from sys3.core.reply_formats import ThinkingTemplate, usual_thinking_mode, why_not_native, with_native_heads
-from sys3.engines.local import load_model_config, load_tokenizer
+from sys3.engines.local import context_length, load_tokenizer
 from sys3.errors import UserError
-from sys3.pipeline.recipe import Recipe
-
-R = TypeVar("R", bound=Recipe)
+from sys3.pipeline.recipe import R, Recipe
 
 NATIVE_DEFAULTS: dict[str, dict[str, Any]] = {
     "sft": {"use_peft": True, "learning_rate": 2e-4},
@@ -53,7 +51,7 @@ def _with_baseline(recipe: R) -> R:
     if recipe.baseline not in (None, AS_SERVED) or Manifest.of(recipe.model_name_or_path):
         return recipe
     usual, cap = usual_thinking_mode(recipe.uninstructed_modes), max(m.max_tokens for m in recipe.modes)
-    room = {"max_tokens": cap, "budget": cap * 7 // 8} if usual.max_tokens < cap else {}
+    room = {"max_tokens": cap, "budget": budget_for_cap(cap)} if usual.max_tokens < cap else {}
     as_served = usual.model_copy(update={"name": AS_SERVED, "opening": None, "native": None, **room})
     return recipe.model_copy(update={"modes": (*recipe.modes, as_served), "baseline": AS_SERVED})
 
@@ -103,9 +101,9 @@ def _thinking_template(recipe: Recipe) -> ThinkingTemplate | Literal["unknown"] 
 
 def _with_thinking_modes(recipe: R, template: ThinkingTemplate, stored: Mapping[str, Any]) -> R:
     """What a run that lists no modes gets on a thinking model. Its own keys stand."""
-    context = load_model_config(recipe.model_name_or_path, recipe).get_text_config().max_position_embeddings
+    context = context_length(recipe.model_name_or_path, recipe)
     cap = min(LONGEST_DEFAULT_REPLY, context // 2)
-    think = Mode(name="think", instruction="", thinking=True, budget=cap * 7 // 8, max_tokens=cap)
+    think = Mode(name="think", instruction="", thinking=True, budget=budget_for_cap(cap), max_tokens=cap)
     cheaper = Mode(name=NO_THINK, instruction="", max_tokens=cap)
     if template.after_thinking is None:
         cheaper = think.model_copy(update={"name": "brief", "opening": BRIEF_OPENING})

@@ -86,7 +86,7 @@ def collect_stage(recipe: RunConfig) -> None:
     def start_engine() -> Engine:
         # Here, so that a run with nothing to collect loads no tokenizer.
         check_prompt_lengths(recipe, recipe.modes, problems)
-        return open_engine(recipe, max(mode.head_tokens + mode.max_tokens for mode in recipe.modes))
+        return open_engine(recipe, recipe.max_reply_tokens)
 
     with collection_lock(folder, recipe.shard_index, recipe.num_shards):
         if RunFolder(folder).config.exists() and read_config(str(RunFolder(folder).config)).get("grader"):

@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 from sys3.core.prompts import prompt_ids
 from sys3.core.run_folder import RunFolder
+from sys3.engines.local import load_model_config, load_tokenizer
 from sys3.errors import UserError
 from sys3.grading.scorer import load_scorer
 from sys3.outcomes.table import without_completions
@@ -230,8 +231,6 @@ def _shape(recipe: Recipe, findings: list[Finding]) -> tuple[Shape | None, bool]
         text = f"Its config cannot be read without transformers. {instead}"
         findings.append(Finding("warning", "model", text, "pip install '.[train]'"))
         return known, False
-    from sys3.engines.local import load_model_config
-
     try:
         shape = Shape.of(load_model_config(name, recipe).get_text_config())
     except UserError as error:
@@ -281,8 +280,6 @@ def _prompt_lengths(
     requests = [Rollout.instructed(problem, mode).prompt for mode in recipe.modes for problem in problems]
     lengths = None
     if has_files:
-        from sys3.engines.local import load_tokenizer
-
         try:
             lengths = list(map(len, prompt_ids(load_tokenizer(recipe.model_name_or_path, recipe), requests)))
         except UserError as error:

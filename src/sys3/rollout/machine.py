@@ -7,13 +7,13 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from itertools import groupby, takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 from sys3.core.instructions import BUILT_IN_CUES, LOGGED, wording_of
 from sys3.core.manifest import Manifest
 from sys3.core.modes import Mode, NativeHead
 from sys3.core.prompts import instructed_chat
-from sys3.core.reply_formats import format_of, turns_thinking_off
+from sys3.core.reply_formats import chosen_mode, mode_token_count, turns_thinking_off
 from sys3.core.thinking import END_OF_THINKING
 from sys3.core.tools import tool_schema
 from sys3.errors import UserError
@@ -79,8 +79,21 @@ def _has_stopped(trajectory: Trajectory) -> bool:
     return any(segment.finish_reason == FinishReason.STOP for segment in trajectory.segments[-1:])
 
 
+class _StoredPart(NamedTuple):
+    """Consecutive segments with one author, as `record` stores them."""
+
+    author: str
+    characters: int
+    tokens: int
+    """Without fees."""
+    insertion: tuple[bool, Any] | None = None
+    """For a tool's result or a new turn: the segment's `opens_turn`, and its `call` as a dict or None."""
+
+
 @dataclass(frozen=True)
 class Rollout:
+    """The rules for one reply. It holds no state: each method takes the trajectory so far."""
+
     messages: Sequence[Message]
     template_kwargs: Mapping[str, Any]
     modes: Sequence[Mode]
@@ -132,29 +145,37 @@ class Rollout:
         **more: Any,
     ) -> "Rollout":
         """Of a trained model, which chooses among `modes` unless one is `forced`."""
-        more = {"mode_tokens": format_of(modes).new_tokens} | more
+        more = {"mode_tokens": mode_token_count(modes)} | more
         if forced is None:
             return cls(messages, {"price": price}, modes, Trajectory(), **more)
         return cls(messages, {"price": price}, [forced], _forced_head(forced), **more)
 
     @classmethod
     def of_problem(
-        cls, problem: Problem, manifest: Manifest, price: float, forced: Mode | None = None, **more: Any
+        cls,
+        problem: Problem,
+        manifest: Manifest,
+        price: float,
+        forced: Mode | None = None,
+        sampling: Mapping[str, Any] | None = None,
+        stock: bool = False,
+        verbatim: bool = True,
     ) -> "Rollout":
-        """Of a trained model, on the problem's whole request. Training and evaluation all ask this way."""
+        """The rollout of a trained model on a problem's whole request. Training and evaluation both use it."""
         modes = manifest.modes
         if manifest.is_native:
             rollout = cls._native(problem, modes, forced, {"price": price})
             # An adapter runs on a stock server, so its own choices get no help from a budget.
-            more = {"verbatim": True} | more | {"stock": forced is None or more.get("stock", False)}
+            stock = stock or forced is None
         else:
             kwargs = dict(problem.template_kwargs)
             if kwargs.pop("enable_thinking", True) is False:
                 forced = forced or next((mode for mode in modes if not mode.each_step[0].thinking), None)
             rollout = cls.priced(problem.messages, price, modes, forced, **_request_fields(problem))
             rollout = replace(rollout, template_kwargs={**kwargs, **rollout.template_kwargs})
-        more["sampling"] = {**rollout.sampling, **more.get("sampling", {})}
-        return replace(rollout, **more)
+        return replace(
+            rollout, sampling={**rollout.sampling, **(sampling or {})}, stock=stock, verbatim=verbatim
+        )
 
     @classmethod
     def _native(
@@ -269,16 +290,19 @@ class Rollout:
     def recalled(
         self, text: str, tokens: int, finish_reason: str, parts: Sequence[Sequence[Any]] = ()
     ) -> Trajectory:
-        """The trajectory of which `record` gave these values. Tools charge what they cost now."""
+        """Rebuilds a trajectory from the values that `record` stored. Tools are charged their present fees."""
         segments, start = [*self.opening.segments], 0
-        for author, characters, cost, *more in parts or [(Author.MODEL, len(text), tokens)]:
-            segment = Segment(text[start : start + characters], cost, author=Author(author))
-            for opens_turn, stored in more:
+        for part in [_StoredPart(*part) for part in parts] or [_StoredPart(Author.MODEL, len(text), tokens)]:
+            segment = Segment(text[start : start + part.characters], part.tokens, author=Author(part.author))
+            if part.insertion:
+                opens_turn, stored = part.insertion
                 call = stored and ToolCall(**stored | {"status": CallStatus(stored["status"])})
                 fee = fee_of(call, self.step_at(self._with(tuple(segments)))) if call else 0
-                segment = replace(segment, tokens=cost + fee, fee=fee, call=call, opens_turn=opens_turn)
+                segment = replace(
+                    segment, tokens=part.tokens + fee, fee=fee, call=call, opens_turn=opens_turn
+                )
             segments.append(segment)
-            start += characters
+            start += part.characters
         segments[-1] = replace(segments[-1], finish_reason=FinishReason(finish_reason))
         return self._ended(self._with(tuple(segments)))
 
@@ -296,7 +320,7 @@ class Rollout:
     def _with(self, segments: tuple[Segment, ...]) -> Trajectory:
         if self.opening.mode:
             return Trajectory(segments, self.opening.mode)
-        chosen = format_of(self.modes).mode_of(Trajectory(segments).text, self.modes, self.verbatim)
+        chosen = chosen_mode(Trajectory(segments).text, self.modes, self.verbatim)
         return Trajectory(segments, chosen.name if chosen else None)
 
     def _head_tokens(self, mode: Mode) -> int:
@@ -310,15 +334,17 @@ class Rollout:
         mode = self._mode_of(so_far)
         return place_in(mode, so_far, self._head_tokens(mode)) if mode and not self.stock else None
 
+    def _mode_cap(self, *modes: Mode) -> int:
+        """The most tokens that a reply in any of these modes may have, with its head and without fees."""
+        return max(self._head_tokens(mode) + mode.max_tokens for mode in modes)
+
     def _cap(self, mode: Mode | None, so_far: Trajectory = _NOTHING) -> int:
         """The cost at which the step under way is cut off."""
         if mode is None or self.stock:
-            cap = max(self._head_tokens(each) + each.max_tokens for each in self.modes)
+            cap = self._mode_cap(*self.modes)
         else:
             place = place_in(mode, so_far, self._head_tokens(mode))
-            cap = min(
-                self._head_tokens(mode) + mode.max_tokens + so_far.fees, place.start + place.step.max_tokens
-            )
+            cap = min(self._mode_cap(mode) + so_far.fees, place.start + place.step.max_tokens)
         return min(cap, self.max_tokens or cap)
 
     def _handed_over(self, so_far: Trajectory, step: Mode, cues: Cues) -> Trajectory:
@@ -361,11 +387,12 @@ class Rollout:
         return min((pause for pause, cap in pauses if pause < cap), default=self._cap(None))
 
     def _ended(self, trajectory: Trajectory) -> Trajectory:
+        """Sets the trajectory's `ending`."""
         mode = self._mode_of(trajectory)
-        # An adapter's mode is only how its reply began, so the longest cap is the one that it must keep.
-        capping = self.modes if self.stock and mode and mode.native else [mode] if mode else []
-        cap = max((self._head_tokens(each) + each.max_tokens for each in capping), default=math.inf)
-        too_long = trajectory.tokens - trajectory.fees > cap
+        # A stock server lets a reply run past its mode's cap. That counts against a tagged reply, but an
+        # adapter's mode is only how its reply began, so an adapter need only keep the longest cap.
+        capping = self.modes if mode is None or (self.stock and mode.native) else [mode]
+        too_long = mode is not None and trajectory.tokens - trajectory.fees > self._mode_cap(*capping)
         # Where the prompt opened the thinking, thinking that never ended would pass for an answer.
         opened = mode and mode.thinking and mode.native and mode.native.opened_in_prompt
         if too_long or (opened and END_OF_THINKING not in trajectory.text) or not _has_stopped(trajectory):
@@ -392,14 +419,14 @@ def check_room(modes: Iterable[Mode], cues: Cues) -> None:
 
 def record(trajectory: Trajectory) -> dict[str, Any]:
     """A trajectory as it is stored: raw, without its ids, its fees and a forced head."""
-    written, parts = Trajectory(trajectory.after_prompt), []
-    for (author, *_), run in groupby(written.segments, lambda s: (s.author, s.opens_turn, s.call and id(s))):
-        part = Trajectory(tuple(run))
-        first = part.segments[0]
-        more = (
-            [(first.opens_turn, first.call and asdict(first.call))] if first.call or first.opens_turn else []
-        )
-        parts.append((author, len(part.text), part.tokens - part.fees, *more))
+    written = Trajectory(trajectory.after_prompt)
+    parts: list[tuple[Any, ...]] = []
+    for _, segments in groupby(written.segments, lambda s: (s.author, s.opens_turn, s.call and id(s))):
+        run = Trajectory(tuple(segments))
+        first = run.segments[0]
+        part = (first.author, len(run.text), run.tokens - run.fees)
+        insertion = (first.opens_turn, first.call and asdict(first.call))
+        parts.append((*part, insertion) if any(insertion) else part)
     finish = FinishReason.STOP if _has_stopped(written) else FinishReason.LENGTH
     values = {"text": written.text, "tokens": written.tokens - written.fees, "finish_reason": finish}
     return values | ({"parts": parts} if len(parts) > 1 else {})

@@ -6,7 +6,7 @@ from sys3.config.engine import EngineSettings
 from sys3.core.manifest import Manifest, require_no_mode_tokens
 from sys3.core.modes import Mode
 from sys3.core.prompts import prompt_ids
-from sys3.engines.local import load_model_config, load_tokenizer
+from sys3.engines.local import context_length, load_tokenizer
 from sys3.errors import UserError
 from sys3.rollout.machine import in_mode
 from sys3.types import Problem
@@ -25,9 +25,7 @@ def check_prompt_lengths(
     tokenizer = load_tokenizer(settings.model_name_or_path, settings)
     if not (trained := Manifest.of(settings.model_name_or_path)):
         require_no_mode_tokens(tokenizer)
-    context = (
-        load_model_config(settings.model_name_or_path, settings).get_text_config().max_position_embeddings
-    )
+    context = context_length(settings.model_name_or_path, settings)
     for mode in modes:
         prompts = prompt_ids(tokenizer, (in_mode(problem, mode, trained).prompt for problem in problems))
         for problem, ids in zip(problems, prompts, strict=True):

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from sys3.core.modes import Sampling
-from sys3.core.reply_formats import format_of
+from sys3.core.reply_formats import mode_token_count
 from sys3.core.storage import fingerprint
 from sys3.grading import answers_agree, extract_answer
 from sys3.rollout.machine import Rollout
@@ -28,7 +28,7 @@ class Rules:
         self.setup, self.id = setup, id or fingerprint(setup.model_dump(mode="json"))
         self.modes = {mode.name: mode for mode in setup.manifest.modes}
         self.sampling = setup.manifest.model_dump(include=set(Sampling.model_fields))
-        self.mode_tokens = 0 if setup.route else format_of(setup.manifest.modes).new_tokens
+        self.mode_tokens = 0 if setup.route else mode_token_count(setup.manifest.modes)
 
     @cached_property
     def lookahead(self) -> Lookahead:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from sys3.core.modes import Mode
-from sys3.core.reply_formats import format_of
+from sys3.core.reply_formats import chosen_mode
 from sys3.core.thinking import END_OF_THINKING, START_OF_THINKING, before_marker, split_for_client
 from sys3.engines.base import Listener, LiveEngine
 from sys3.rollout.machine import Rollout
@@ -72,7 +72,7 @@ class Layout:
     def _mode(self, reply: Trajectory) -> Mode | None:
         if self.rollout.opening.mode:
             return self._modes[0]
-        return format_of(self._modes).mode_of(Trajectory(reply.after_prompt).text, self._modes, False)
+        return chosen_mode(Trajectory(reply.after_prompt).text, self._modes, False)
 
     def _text(self, mode: Mode | None, segments: Sequence[Segment]) -> str:
         """With a native head, which is part of the thinking, but without a mode token."""
