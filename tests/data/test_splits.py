@@ -2,12 +2,16 @@ import json
 from collections import Counter
 
 import pytest
-from harness_worlds import templated_table
+import yaml
+from harness_worlds import FILLER, templated_table
 from hypothesis import given
 from hypothesis import strategies as st
 
 from sys3.config.data import DataSettings
+from sys3.core.run_folder import record_run
 from sys3.errors import UserError
+from sys3.pipeline.loader import load_stage_recipe
+from sys3.problems.likeness import near_copies
 from sys3.problems.splits import load_problems
 
 
@@ -101,6 +105,74 @@ def test_near_copies_share_a_split_by_default_in_any_order(load):
 def test_independent_problems_keep_the_splits_that_they_had(load):
     data = [{"question": row.question, "answer": 1} for row in templated_table(60, 1, 0, 0)[::2]]
     assert load(data=data) == load(data=data, group_by_template=False)
+
+
+PASSAGES = {
+    "schema": "".join(
+        f"CREATE TABLE {table} (\n  id int,\n  {table}_name varchar(80)\n);\n" for table in FILLER[:20]
+    ),
+    "labels": f"The labels are: {', '.join(FILLER[:77])}. Ticket:",
+    "instruction": "Read the request below with care, and decide what the customer wants. Do not give advice. "
+    "Reply with one short line in plain words, and add nothing else to it.",
+}
+OTHER_TRAFFIC = [row.question for row in templated_table(300, 1, 0, seed=1)[::2]]
+"""So much of it that no passage is common enough to be the workload's standing instruction."""
+
+
+def families_of(texts):
+    every = [*texts, *OTHER_TRAFFIC]
+    return near_copies(every, [""] * len(every)).families[: len(texts)].tolist()
+
+
+@pytest.mark.parametrize("layout", ["{passage} {question}", "{question}?\n\n{passage}"])
+@pytest.mark.parametrize("passage", PASSAGES.values(), ids=PASSAGES)
+@pytest.mark.parametrize("fills", [1, 4])
+def test_beside_a_shared_passage_only_the_questions_are_compared(passage, layout, fills):
+    asked = templated_table(10, fills, 0, seed=0)[::2]
+    families = families_of([layout.format(passage=passage, question=row.question) for row in asked])
+    assert len(set(families)) == 10
+    assert (
+        len({(row.id.partition("-")[0], family) for row, family in zip(asked, families, strict=True)}) == 10
+    )
+
+
+@pytest.mark.parametrize(
+    "filled_in",
+    [
+        ["Anna gave Omar 3 pens.", "Lee gave Kim Chi 14 pens."],
+        ["Name: Anna Smith\nItem: red shoes", "Name: Omar Khan\nItem: blue hat"],
+        ["", "It was raining on that day."],
+    ],
+)
+def test_a_long_template_with_other_values_still_makes_near_copies(filled_in):
+    assert len(set(families_of([f"{PASSAGES['instruction']}\n{values}" for values in filled_in]))) == 1
+
+
+def test_two_questions_about_one_story_are_near_copies():
+    story = (
+        "Dan had 7 dollars in his pocket this morning. He bought a candy bar for 2 dollars and a cake for 3."
+    )
+    assert len(set(families_of([f"{story} How much is left?", f"{story} What did he spend in all?"]))) == 1
+
+
+def test_a_shared_schema_costs_no_training_problem_but_a_stored_run_keeps_its_splits(tmp_path):
+    questions = [f"{PASSAGES['schema']}{row.question}" for row in templated_table(10, 1, 0, seed=0)[::2]]
+    for name, texts in {"train": questions[1:] + OTHER_TRAFFIC, "test": questions[:1]}.items():
+        lines = (json.dumps({"question": text, "answer": 1}) for text in texts)
+        (tmp_path / f"{name}.jsonl").write_text("\n".join(lines))
+    flags = [f"--data={tmp_path}/train.jsonl", f"--test_data={tmp_path}/test.jsonl"]
+    flags += [f"--output_dir={tmp_path}/run", "--engine=openai", "--model_name_or_path=m"]
+    record_run(recipe := load_stage_recipe("sft", flags))
+    (tmp_path / "run/outcomes.jsonl").touch()
+    assert len(load_problems(recipe)) == 310
+    assert len(load_problems(load_stage_recipe("sft", flags))) == 310
+
+    config = tmp_path / "run/config.yaml"
+    older = yaml.safe_load(config.read_text())
+    del older["split_ignores_passages"]
+    config.write_text(yaml.safe_dump(older))
+    for again in (flags, [f"--config={config}"]):
+        assert len(load_problems(load_stage_recipe("sft", again))) == 301
 
 
 def test_a_split_column_is_honoured(load):

@@ -182,6 +182,9 @@ class DataSettings(TaskSettings, GroupingSettings):
     """The share held out for validation from a source that has no validation rows."""
     test_fraction: float = Field(0.2, ge=0, le=1)
     """The share held out for the test from a source that has no test rows."""
+    split_ignores_passages: bool = True
+    """Questions that share only a passage, such as a schema, are not near-copies. sys3 sets this to false for a
+    stored run that was split without this rule, so that the run keeps its splits."""
     max_train_problems: NonNegativeInt | None = None
     """Use only so many training problems. A larger slice contains a smaller one."""
     max_validation_problems: NonNegativeInt | None = None

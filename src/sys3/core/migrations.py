@@ -7,9 +7,14 @@ from typing import Any
 from sys3.core.modes import Mode
 from sys3.core.storage import sampled_digest
 
-_KEYS_ADDED_LATER = {"reply_format": "tagged", "group_by_template": False, "anchor_share": 0}
+_KEYS_ADDED_LATER = {
+    "reply_format": "tagged",
+    "group_by_template": False,
+    "anchor_share": 0,
+    "split_ignores_passages": False,
+}
 """How releases that lacked each key behaved. Today's defaults would have a stored run split or trained again."""
-KEYS_THAT_A_RUN_KEEPS = ("group_by_template", "anchor_share", "replayed_in_sft")
+KEYS_THAT_A_RUN_KEEPS = ("group_by_template", "split_ignores_passages", "anchor_share", "replayed_in_sft")
 """A recipe that does not name these takes them from the run that is already in its folder."""
 FORMER_ESTIMATES_FILE = "sys3_estimates.json"
 """In the exports of earlier releases, and part of their identity."""

@@ -63,7 +63,7 @@ def with_chat_formats(settings: S) -> S:
 
 _OF_ONE_ROUND = re.compile(
     r"(validation_|test_)?data|(validation|test)_fraction|(max_\w+|admission)_problems|skip_bad_rows|output_dir"
-    r"|grpo_only_share|prompt_date|replayed_in_sft|anchor_share"
+    r"|grpo_only_share|prompt_date|replayed_in_sft|split_ignores_passages|anchor_share"
 )
 
 

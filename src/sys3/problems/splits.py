@@ -67,8 +67,9 @@ def _candidates(settings: DataSettings) -> list[Entry]:
     return candidates
 
 
-def _near_copies(entries: Sequence[Entry]) -> NearCopies:
-    return near_copies([entry.asked for entry in entries], [entry.problem.workload for entry in entries])
+def _near_copies(entries: Sequence[Entry], settings: DataSettings) -> NearCopies:
+    texts, workloads = [entry.asked for entry in entries], [entry.problem.workload for entry in entries]
+    return near_copies(texts, workloads, settings.split_ignores_passages)
 
 
 def _without_seen_held_out(entries: Sequence[Entry], seen: Seen, settings: DataSettings) -> list[Entry]:
@@ -76,7 +77,7 @@ def _without_seen_held_out(entries: Sequence[Entry], seen: Seen, settings: DataS
     kept, left_out, known = [], [], 0
     by_template = [settings.group_by_template is True] * len(entries)
     if settings.group_by_template == "auto":
-        by_template = (~_near_copies(entries).is_standing).tolist()
+        by_template = (~_near_copies(entries, settings).is_standing).tolist()
     for entry, has_template in zip(entries, by_template, strict=True):
         barred = seen.barred(entry.problem, has_template)
         entry.may_join -= barred
@@ -102,7 +103,9 @@ def _likenesses(entries: Sequence[Entry], settings: DataSettings) -> list[str]:
     # A family takes its first wording in sorted order. Exact copies stay together even across families.
     first_of_family: dict[int, str] = {}
     first_of_wording: dict[str, str] = {}
-    for wording, family in sorted(zip(wordings, _near_copies(entries).families.tolist(), strict=True)):
+    for wording, family in sorted(
+        zip(wordings, _near_copies(entries, settings).families.tolist(), strict=True)
+    ):
         first_of_wording.setdefault(wording, first_of_family.setdefault(family, wording))
     return [first_of_wording[wording] for wording in wordings]
 
