@@ -16,7 +16,7 @@ from sys3.cli import main
 from sys3.core.storage import model_identity
 from sys3.engines import http
 from sys3.errors import UserError
-from sys3.outcomes.collection import collect
+from sys3.outcomes.collection import TimeLimit, collect
 from sys3.outcomes.journal import collection_lock
 from sys3.outcomes.table import read_outcomes
 from sys3.pipeline.recipe import Recipe
@@ -313,3 +313,21 @@ def test_a_whole_table_outlives_its_journal_while_the_engine_is_down(run, server
     with pytest.raises(UserError, match="samples are missing"):
         run()
     assert table_bytes(tmp_path / "run") == whole
+
+
+def test_a_collection_that_runs_out_of_time_keeps_each_workloads_requests(server, tmp_path):
+    problems = [
+        Problem(f"p{n}", f"Add {n} and 1.", str(n + 1), "train", workload="ab"[n % 2], weight=1 + n % 2 * n)
+        for n in range(40)
+    ]
+    keys = {"model_name_or_path": "m", "base_url": server.url, "output_dir": tmp_path / "run"}
+    recipe = Recipe(engine="openai", modes=MODES, k=1, collect_batch_size=10, **keys)
+    for limit, count in ((TimeLimit(1, until=0), 10), (TimeLimit(1, until=0), 10), (TimeLimit(2), 40)):
+        collected = collect(recipe, problems, lambda: http.HttpEngine(recipe), limit)
+        columns = {row.id: row.extra for row in read_outcomes(recipe.output_dir)}
+        requests = Counter()
+        for problem in collected:
+            assert columns[problem.id].get("weight", 1) == problem.weight
+            requests[problem.workload] += problem.weight
+        assert len(collected) == count
+        assert requests == pytest.approx({"a": 20, "b": 420})

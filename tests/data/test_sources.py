@@ -377,3 +377,10 @@ def test_mawps_by_name_is_the_folder_of_its_files(tmp_path, monkeypatch):
         with pytest.raises(UserError, match=r"mawpssingleop\.jsonl could not be downloaded: .*404"):
             read_problems("mawps")
         server.shutdown()
+
+
+def test_labels_are_listed_in_a_workload_that_is_given_a_task(tmp_path):
+    (tmp_path / "tickets.csv").write_text("question,answer\nWhere is it?,shipping\nRefund me.,billing\n")
+    source = {"system": "Reply with one of: {labels}", "workloads": {"Reply": {"task": "judge"}}}
+    problems = read_problems({"path": str(tmp_path / "tickets.csv"), **source})
+    assert {(p.task, p.system) for p in problems} == {("judge", "Reply with one of: billing, shipping")}

@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -86,7 +87,12 @@ class _Needs:
         self.wanted = [0 if self.adaptive else settings.k] * len(self.cells)
         self._settings, self._verdicts = settings, verdicts
 
+    @property
+    def problem(self) -> Problem:
+        return self.cells[0].problem
+
     def _want_next_sample(self) -> bool:
+        """Asks for one more sample of the mode that is most in doubt. Returns False if none is needed now."""
         settings = self._settings
         cheap_first = sorted(range(len(self.cells)), key=lambda index: self.cells[index].mode.max_tokens)
         tallies = []
@@ -285,6 +291,23 @@ class _Sampler:
                         return
 
 
+def _reweight(collected: Sequence[_Needs], wanted: Sequence[_Needs]) -> None:
+    """Scales the weights of the collected problems, so that each workload keeps its number of requests."""
+
+    def requests(needs: Sequence[_Needs]) -> dict[str, float]:
+        totals: dict[str, float] = defaultdict(float)
+        for need in needs:
+            totals[need.problem.workload] += need.problem.weight
+        return totals
+
+    all_requests, collected_requests = requests(wanted), requests(collected)
+    for need in collected:
+        problem = need.problem
+        weight = problem.weight * all_requests[problem.workload] / collected_requests[problem.workload]
+        for cell in need.cells:
+            cell.problem = replace(problem, weight=weight)
+
+
 def _fill_in_time(
     sampler: _Sampler,
     needs: list[_Needs],
@@ -297,7 +320,7 @@ def _fill_in_time(
     # Asked for the same again, it adds nothing, since more samples would have everything trained again.
     is_repeat = read_json_or_nothing(folder / OUT_OF_TIME_FILE).get("asked") == asked
     # In hash order, every split and source has its share wherever the time runs out.
-    in_order = sorted(needs, key=lambda need: fingerprint(need.cells[0].problem.id))
+    in_order = sorted(needs, key=lambda need: fingerprint(need.problem.id))
     sampler.fill(in_order, open_engine, 0 if is_repeat else until)
     if not sampler.is_out_of_time:
         return needs
@@ -305,6 +328,7 @@ def _fill_in_time(
         write_json(folder / OUT_OF_TIME_FILE, {"asked": asked})
     met = [need for need in needs if not need.lacks()]
     note(f"max_hours leaves time for {len(met):,} of {len(needs):,} problems. A higher limit collects more.")
+    _reweight(met, needs)
     return met
 
 
@@ -435,4 +459,4 @@ def collect(
         update_table(table, lambda: (row for need in needs for row in need.rows()))
         RunFolder(folder).record_length(table)
     _report_missing(needs, sampler.failures, settings)
-    return [need.cells[0].problem for need in needs]
+    return [need.problem for need in needs]

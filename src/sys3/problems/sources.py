@@ -143,9 +143,9 @@ def _in_workloads(entries: list[Entry], source: Source, needs_answer: bool) -> I
         if problem.task != before.task or problem.row is not before.row:
             # The user gave the workload a task or a database, and each task reads the gold in its own way.
             row = Row(problem.row, entry.row.place, entry.row.file)
-            [entry] = _entries(
-                [row], source.model_copy(update={"task": problem.task}), problem.source, needs_answer
-            )
+            system = problem.system if _LABELS in (source.system or "") else source.system
+            retasked = source.model_copy(update={"task": problem.task, "system": system})
+            [entry] = _entries([row], retasked, problem.source, needs_answer)
             entry.update(workload=problem.workload)
         yield entry
 
