@@ -22,7 +22,7 @@ lint: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[train,serve,dev]'
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[train,serve,gym,dev]'
 	touch $@
 
 .venv-vllm/installed: pyproject.toml constraints.txt scripts/vllm_cpu_env.sh scripts/vllm_cpu_patch.py
