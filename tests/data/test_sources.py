@@ -10,7 +10,7 @@ from sys3.cli import main
 from sys3.config.data import DataSettings, Source
 from sys3.core.run_folder import RunFolder
 from sys3.errors import UserError
-from sys3.problems import published as mawps
+from sys3.problems import published
 from sys3.problems.published import parse_hub_name
 from sys3.problems.rounds import SNAPSHOT, save_problems, saved_problems
 from sys3.problems.sources import read_problems
@@ -366,14 +366,14 @@ def test_a_doubtful_file_is_read_with_a_warning(tmp_path, capsys, cells, warning
 
 
 def test_mawps_by_name_is_the_folder_of_its_files(tmp_path, monkeypatch):
-    for name in mawps.FILES:
+    for name in published.MAWPS_FILES:
         write(tmp_path / name, {"input": f"How long is {name}?", "target": 43.0})
     with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr(mawps, "FOLDER_URL", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setattr(published, "MAWPS_URL", f"http://127.0.0.1:{server.server_port}")
         assert read_problems("mawps") == read_problems(tmp_path)
-        (tmp_path / mawps.FILES[-1]).unlink()
+        (tmp_path / published.MAWPS_FILES[-1]).unlink()
         with pytest.raises(UserError, match=r"mawpssingleop\.jsonl could not be downloaded: .*404"):
             read_problems("mawps")
         server.shutdown()

@@ -25,7 +25,7 @@ from sys3.errors import UserError
 from sys3.outcomes.adaptive import Tally, next_mode
 from sys3.outcomes.identity import ModelPin, ladders_of, prompt_keys, request_seed, shard_of
 from sys3.outcomes.journal import Cell, Delivery, Journal, Probing, probings
-from sys3.outcomes.table import OUTCOMES_FILE, stored_counts, update_table
+from sys3.outcomes.table import OUTCOMES_FILE, stored_rows, update_table
 from sys3.outcomes.verdicts import Verdicts
 from sys3.rollout.drivers import Order, Traces, roll_out_in_waves
 from sys3.rollout.machine import in_mode
@@ -47,7 +47,7 @@ class TimeLimit(NamedTuple):
 NO_LIMIT = TimeLimit()
 
 
-class _Lack(NamedTuple):
+class _Shortfall(NamedTuple):
     cell: Cell
     samples: int
     """How many more samples the cell needs."""
@@ -62,6 +62,7 @@ class _Ladder(NamedTuple):
 
 
 def _scored(cell: Cell, count: int) -> list[tuple[int, float]]:
+    """The number and score of each of the cell's first `count` samples, unless its scoring failed."""
     scores = ((number, cell.scores[number]) for number in range(min(count, len(cell.replies))))
     return [(number, score) for number, score in scores if not isinstance(score, Failure)]
 
@@ -109,15 +110,18 @@ class _Needs:
             self.wanted[cheap_first[chosen]] += 1
         return chosen is not None
 
-    def lacks(self) -> list[_Lack]:
+    def shortfalls(self) -> list[_Shortfall]:
         """The cells to sample next. Stored samples count one by one, so a resumed run decides as a whole one does."""
         while True:
-            lacking = [_Lack(c, c.replies.lacking(n)) for c, n in zip(self.cells, self.wanted, strict=True)]
-            lacks = [lack for lack in lacking if lack.samples > 0]
-            if lacks or not self.adaptive or not self._want_next_sample():
-                return lacks
+            lacking = [
+                _Shortfall(c, c.replies.lacking(n)) for c, n in zip(self.cells, self.wanted, strict=True)
+            ]
+            shortfalls = [shortfall for shortfall in lacking if shortfall.samples > 0]
+            if shortfalls or not self.adaptive or not self._want_next_sample():
+                return shortfalls
 
     def unscored(self) -> list[Failure]:
+        """The failures of a judge or a sandbox on the wanted samples."""
         scores = (
             c.scores.get(n) for c, count in zip(self.cells, self.wanted, strict=True) for n in range(count)
         )
@@ -126,11 +130,7 @@ class _Needs:
     def rows(self) -> Iterator[dict[str, Any]]:
         for cell, count in zip(self.cells, self.wanted, strict=True):
             for number, score in _scored(cell, count):
-                row, prompt_tokens = (
-                    self._verdicts.row(cell, number, score),
-                    cell.replies.prompt_tokens(number),
-                )
-                yield row | {"prompt_tokens": prompt_tokens} if prompt_tokens else row
+                yield self._verdicts.row(cell, number, score)
 
 
 class ThinkingStaysOn(UserError):
@@ -188,16 +188,17 @@ class _Sampler:
         self.failures: Counter[str] = Counter()
         self._ladders = ladders_of(settings)
 
-    def _pending(self, needs: Sequence[_Needs]) -> list[list[_Lack]]:
+    def _pending(self, needs: Sequence[_Needs]) -> list[list[_Shortfall]]:
+        """The shortfalls of each problem that has any, without the cells that the engine keeps failing on."""
         still_tried = (
-            [lack for lack in need.lacks() if self._short_deliveries[id(lack.cell)] < _TRIES_PER_CELL]
+            [each for each in need.shortfalls() if self._short_deliveries[id(each.cell)] < _TRIES_PER_CELL]
             for need in needs
         )
-        return [lacks for lacks in still_tried if lacks]
+        return [shortfalls for shortfalls in still_tried if shortfalls]
 
-    def _ladders_of(self, lacks: Sequence[_Lack]) -> list[_Ladder]:
+    def _ladders_of(self, shortfalls: Sequence[_Shortfall]) -> list[_Ladder]:
         alike = defaultdict(list)
-        for cell, count in lacks:
+        for cell, count in shortfalls:
             alike[len(cell.replies), self._ladders[cell.mode.name], count].append(cell)
         return [
             _Ladder("+".join(cell.mode.name for cell in cells), cells, count)
@@ -236,10 +237,10 @@ class _Sampler:
         k, verdicts = self._settings.k, self._verdicts
         verdicts.score((cell, k) for cell in cells if not verdicts.is_voted(cell.problem))
 
-    def _round(self, engine: Engine, pending: Sequence[list[_Lack]], until: float) -> bool:
+    def _round(self, engine: Engine, pending: Sequence[list[_Shortfall]], until: float) -> bool:
         """Samples all that is pending. Returns False if time ran out, or if the engine failed on a whole batch."""
         settings = self._settings
-        total = sum(count for lacks in pending for _, count in lacks)
+        total = sum(count for shortfalls in pending for _, count in shortfalls)
         grading: list[Future[None]] = []
         waves = roll_out_in_waves(
             engine,
@@ -317,7 +318,7 @@ def _fill_in_time(
     folder: Path,
 ) -> list[_Needs]:
     """Returns the needs that there was time for. `asked` identifies the work and its limit."""
-    # Asked for the same again, it adds nothing, since more samples would have everything trained again.
+    # A repeat of a command that ran out of time samples nothing, since new samples would restart training.
     is_repeat = read_json_or_nothing(folder / OUT_OF_TIME_FILE).get("asked") == asked
     # In hash order, every split and source has its share wherever the time runs out.
     in_order = sorted(needs, key=lambda need: fingerprint(need.problem.id))
@@ -326,14 +327,15 @@ def _fill_in_time(
         return needs
     with FileLock(folder / ".record.lock"):  # Shards end together.
         write_json(folder / OUT_OF_TIME_FILE, {"asked": asked})
-    met = [need for need in needs if not need.lacks()]
+    met = [need for need in needs if not need.shortfalls()]
     note(f"max_hours leaves time for {len(met):,} of {len(needs):,} problems. A higher limit collects more.")
     _reweight(met, needs)
     return met
 
 
 def _report_missing(needs: Sequence[_Needs], failures: Counter[str], settings: CollectSettings) -> None:
-    unsampled = sum(count for need in needs for _, count in need.lacks())
+    """Warns of samples that have no reply or no score. Past `max_missing_share`, they are an error."""
+    unsampled = sum(count for need in needs for _, count in need.shortfalls())
     unscored = Counter(failure.reason for need in needs for failure in need.unscored())
     missing, wanted = unsampled + unscored.total(), sum(sum(need.wanted) for need in needs)
     if not missing:
@@ -355,8 +357,8 @@ def _report_missing(needs: Sequence[_Needs], failures: Counter[str], settings: C
 
 def _warn_of_lost_samples(needs: Sequence[_Needs], journal: Journal, table: Path) -> bool:
     """Warns, and returns True, if the journal lacks samples that the table was made from."""
-    short = [cell for need in needs for cell, _ in need.lacks() if not cell.changed]
-    counts = stored_counts(table) if short else Counter()
+    short = [cell for need in needs for cell, _ in need.shortfalls() if not cell.changed]
+    counts = Counter((row.get("id"), row.get("mode")) for row in (stored_rows(table) if short else ()))
     if lost := sum(counts[cell.problem.id, cell.mode.name] > len(cell.replies) for cell in short):
         files = ", ".join(map(str, journal.files or [journal.folder]))
         warn(f"samples of {lost:,} cells in {table} are gone from {files}, so they are collected again.")
@@ -366,7 +368,7 @@ def _warn_of_lost_samples(needs: Sequence[_Needs], journal: Journal, table: Path
 def _set_stale_table_aside(needs: Sequence[_Needs], table: Path) -> None:
     """Moves a table of outdated samples to stale/, so that no later stage reads it if collection ends early."""
     causes = Counter(
-        cell.changed for need in needs for cell, _ in need.lacks() if cell.changed and not cell.replies
+        cell.changed for need in needs for cell, _ in need.shortfalls() if cell.changed and not cell.replies
     )
     for cause, count in causes.items():
         warn(
@@ -430,7 +432,7 @@ def collect(
     audit = settings.audit_dir
     if audit and (reused := journal.borrow(audit, pin.key_in(audit), cells)):
         note(f"{reused:,} samples are reused from the audit in {audit}.")
-    verdicts.keep([cell for need in needs if not need.voted for cell in need.cells], table)
+    verdicts.reuse_stored([cell for need in needs if not need.voted for cell in need.cells], table)
     # Scoring stored samples in one batch is faster than letting adaptive collection score each in turn.
     verdicts.score((cell, settings.k) for need in needs if need.adaptive for cell in need.cells)
     _set_stale_table_aside(needs, table)
@@ -454,7 +456,7 @@ def collect(
     elif any(cell.replies for need in needs for cell in need.cells):
         voted = [need.cells for need in needs if need.voted]
         verdicts.set_references(voted)
-        verdicts.keep([cell for cells in voted for cell in cells], table)
+        verdicts.reuse_stored([cell for cells in voted for cell in cells], table)
         verdicts.score(pair for need in needs for pair in zip(need.cells, need.wanted, strict=True))
         update_table(table, lambda: (row for need in needs for row in need.rows()))
         RunFolder(folder).record_length(table)

@@ -36,7 +36,10 @@ def solver_key(settings: CollectSettings) -> str:
 
 
 def _model_marks(settings: CollectSettings) -> dict[str, str]:
-    """What can be learnt now of the model behind a served name or a Hub name. A folder's files speak for it."""
+    """Facts that change when the weights behind a served name or a Hub name do, such as the Hub's revision.
+
+    A local folder has none, since `solver_key` hashes its files.
+    """
     name = settings.model_name_or_path or ""
     if settings.engine == "openai":
         from sys3.engines.http import HttpEngine
@@ -73,7 +76,7 @@ class _KnownModel:
 
 
 def _known_models(folder: Path) -> list[_KnownModel]:
-    """The one that was used last comes last."""
+    """The models that the folder holds samples of, with the most recently used last."""
     return [_KnownModel(**values) for values in read_json_or_nothing(folder / MODELS_FILE).get("models", ())]
 
 
@@ -137,7 +140,7 @@ class ModelPin:
 
 
 def prompt_key(rollout: Rollout) -> str:
-    """A part that older versions did not know counts only where it is used, so that their keys still match."""
+    """A hash of the prompt and its caps. Optional parts are hashed only if set, so that older keys still match."""
     (mode,) = rollout.modes
     parts: list[object] = [rollout.messages, mode.max_tokens, rollout.template_kwargs]
     if mode.needs_rollout:

@@ -188,7 +188,7 @@ class Replies:
         return sum(self._samples[number].tokens for number in range(min(first, len(self))))
 
     def lacking(self, wanted: int) -> int:
-        """How many to sample next, towards `wanted`."""
+        """How many samples are missing before the next stored one, or before there are `wanted`."""
         return next(n for n in count(len(self)) if n >= wanted or n in self._samples) - len(self)
 
     def take(self, row: Mapping[str, Any], line: _Line) -> None:

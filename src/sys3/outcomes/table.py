@@ -8,7 +8,6 @@ import sys
 import tempfile
 import unicodedata
 import weakref
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
@@ -252,6 +251,8 @@ class SpooledText:
 
 
 class _SpooledOutcome(Outcome):
+    """An outcome whose `completion` is read from the spool file on each use."""
+
     __slots__ = ("text",)
     text: SpooledText | str | None
 
@@ -296,6 +297,7 @@ _WRITTEN_COLUMNS = (
     "trace",
 )
 _MEANINGFUL_IF_ABSENT = {"scored_by", "probes", "workload", "weight", "insertions"}
+"""A row that lacks one of these columns says something else than a row that has it."""
 
 
 def table_row(outcome: Outcome, problem: Problem, **more: Any) -> dict[str, Any]:
@@ -319,11 +321,6 @@ def stored_rows(path: Path) -> Iterator[Mapping[str, Any]]:
     """The table's rows up to any damage, which does no harm since the journal can rebuild them."""
     with suppress(FileNotFoundError, UserError):
         yield from read_jsonl(path)
-
-
-def stored_counts(path: Path) -> Counter[tuple[Any, Any]]:
-    """Samples by problem and mode."""
-    return Counter((row.get("id"), row.get("mode")) for row in stored_rows(path))
 
 
 def update_table(path: Path, rows: Callable[[], Iterable[Mapping[str, Any]]]) -> None:

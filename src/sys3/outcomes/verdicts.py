@@ -27,7 +27,7 @@ from sys3.types import Failure, Problem, Trajectory
 SCORED_AT_ONCE = 1024
 """Replies whose text is held together."""
 CONSTANT_SHARE, CONSTANT_PROBLEMS = 0.9, 8
-"""One answer is the reference for this share of a workload of at least so many problems: a warning follows."""
+"""A warning is given if one answer is the reference for this share of a workload of at least so many problems."""
 _GRADED_FROM = ("question", "answer", "lang", "completion", "finish_reason", "grader", "scored_by")
 
 
@@ -79,6 +79,8 @@ def _stored_verdicts(table: Path) -> dict[int, tuple[float, str | None]]:
 
 
 class Verdicts:
+    """Fills in each cell's `scores`. A problem with no gold is "voted": the baseline's majority is its reference."""
+
     def __init__(self, settings: CollectSettings, problems: Sequence[Problem]) -> None:
         """Refuses problems that could not be scored."""
         self._settings, self._scorer = settings, load_scorer(settings)
@@ -140,7 +142,7 @@ class Verdicts:
         return bool(pairs) and not any(same(problem, *pair) for pair in pairs)
 
     def _set_reference(self, cells: Sequence[Cell], votes: _Votes) -> None:
-        """Sample n of every mode meets the majority without the baseline's sample n.
+        """Sample n of every mode is compared with the majority of the baseline's samples other than n.
 
         So no reply is compared with itself, and the baseline's own score is how often it agrees with itself.
         """
@@ -243,14 +245,13 @@ class Verdicts:
 
     def _graded_row(self, cell: Cell, number: int, score: float) -> dict[str, Any]:
         problem, scored_as, reply = cell.problem, self._as_scored(cell, number), cell.replies[number]
-        if self._has_older_votes and cell.replies.trace(number) not in self._baseline_traces.get(
-            problem.id, ()
-        ):
+        trace = cell.replies.trace(number)
+        if self._has_older_votes and trace not in self._baseline_traces.get(problem.id, ()):
             scored_as = problem
         if scored_as not in self._inputs_of:
             self._inputs_of[scored_as] = self._scorer.verdict_inputs(scored_as)
         return table_row(
-            outcome_of(problem, reply, score, cell.replies.trace(number)),
+            outcome_of(problem, reply, score, trace),
             problem,
             source=self._names_sources and problem.source,
             grader=self._settings.grader,
@@ -270,9 +271,11 @@ class Verdicts:
                 for at, characters, text, tokens, _ in cell.probes(number)
                 if not isinstance(correct := cell.scores[number, at], Failure)
             ]
+        if prompt_tokens := cell.replies.prompt_tokens(number):
+            row["prompt_tokens"] = prompt_tokens
         return row
 
-    def keep(self, cells: Sequence[Cell], table: Path) -> None:
+    def reuse_stored(self, cells: Sequence[Cell], table: Path) -> None:
         """Takes over the table's verdicts, so that a newer grader makes no finished run stale."""
         kept = [] if self._settings.regrade else [c for c in cells if not self._scorer.is_users(c.problem)]
         if not kept or not (stored := _stored_verdicts(table)):

@@ -12,7 +12,7 @@ from sys3.config.data import GoldForm, Source
 from sys3.errors import UserError
 from sys3.grading.base import unpacked
 from sys3.problems.fields import PLAIN_QUESTION_COLUMNS
-from sys3.problems.rows import BadCell, Row, column_key, whole_text
+from sys3.problems.rows import BadCell, Row, column_key, data_flag, whole_text
 
 OPTION_COLUMNS = ("choices", "options", "question.choices", "answer_choices", "endings", "lựa chọn")
 _ONE_OPTION_COLUMN = re.compile(r"(option|choice|opt?|answer|đápán|phươngán|lựachọn|)([a-z]|\d\d?)")
@@ -138,7 +138,7 @@ def _wrong_answers(row: Row, columns: Sequence[str]) -> Options:
     return Options(list(dict.fromkeys(filter(None, texts))), are_wrong=True)
 
 
-def _hold_options(row: Row, columns: Sequence[str], question: str) -> bool:
+def _are_option_columns(row: Row, columns: Sequence[str], question: str) -> bool:
     """Whether the columns are options. Columns a, b and c may hold the numbers in the question instead."""
     first = column_key(columns[0])
     if first.startswith(("opt", "choice", "phương", "lựa")) or list(columns[:3]) == ["A", "B", "C"]:
@@ -160,7 +160,7 @@ def _in_columns(row: Row, named: Sequence[str], question: str, surely_choice: bo
     ordered, wrong = _spread_columns(tuple(row.cells))
     if not row.used.isdisjoint([*ordered, *wrong]):
         return None
-    if ordered and (surely_choice or _hold_options(row, ordered, question)):
+    if ordered and (surely_choice or _are_option_columns(row, ordered, question)):
         found = _cleaned([row.use(column) for column in ordered], ", ".join(ordered))
         return found if len(found.texts) > 1 else None
     if len(wrong) > 1 or (wrong and (surely_choice or isinstance(unpacked(row.cells[wrong[0]]), list))):
@@ -186,16 +186,17 @@ class Pick(NamedTuple):
         return "letter" not in self.letters and bool(_INDEX.fullmatch(self.gold))
 
 
-def _plain(text: str) -> str:
+def _normalised(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", text).casefold().split()).removesuffix(".")
 
 
 def read_pick(gold: str, options: Options) -> Pick:
+    """Reads the gold in every form that fits it: "2" may be an index from 0, an index from 1 or an option's text."""
     texts, labels = options.texts, list(options.labels or LETTERS)
     found: dict[GoldForm, int] = {}
     letter, both, index = LETTER.fullmatch(gold), _LETTER_AND_TEXT.fullmatch(gold), _INDEX.fullmatch(gold)
     same = [n for n, text in enumerate(texts) if text == gold]
-    same = same or [n for n, text in enumerate(texts) if _plain(text) == _plain(gold)]
+    same = same or [n for n, text in enumerate(texts) if _normalised(text) == _normalised(gold)]
     if len(same) == 1:
         found["text"] = same[0]
     if (label := letter or index) and label[1].upper() in labels:
@@ -204,7 +205,7 @@ def read_pick(gold: str, options: Options) -> Pick:
         found["letter"] = LETTERS.index(letter[1].upper())
     elif both and both[1].upper() in labels[: len(texts)]:
         named = labels.index(both[1].upper())
-        if _plain(texts[named]) == _plain(both[2]):
+        if _normalised(texts[named]) == _normalised(both[2]):
             found["letter"] = named
     elif index:
         found |= {"index_from_0": int(index[1]), "index_from_1": int(index[1]) - 1}
@@ -235,7 +236,7 @@ class GoldForms:
             meanings = ", and ".join(f"{letters[form] or 'no option'} as {form}" for form in sorted(forms))
             raise UserError(
                 f"{place}: the answer {pick.gold[:40]!r} means {meanings}. The other rows do not settle it. "
-                f"Say which with --data '{{path: FILE, answer_is: {min(forms)}}}'."
+                f"Say which with {data_flag(f'answer_is: {min(forms)}')}."
             )
         if letter := next(iter(letters.values()), None):
             return letter
@@ -243,7 +244,7 @@ class GoldForms:
         raise BadCell(f"the answer {pick.gold[:40]!r} does not name exactly one option{how}")
 
 
-def _already_holds(inline: Options, listed: Options) -> bool:
+def _shows_options(inline: Options, listed: Options) -> bool:
     """Whether the question shows these options, perhaps with an instruction after the last."""
     shown, wanted = ([" ".join(text.split()) for text in each.texts] for each in (inline, listed))
     if listed.are_wrong:
@@ -256,12 +257,12 @@ def choice_options(row: Row, source: Source, question: str, gold: str, is_named:
     by_letter = bool(LETTER.fullmatch(gold))
     listed = _in_columns(row, source.options, question, is_named or by_letter)
     inline = options_in(question) if listed or by_letter or is_named else None
-    if listed and not (inline and _already_holds(inline, listed)):
+    if listed and not (inline and _shows_options(inline, listed)):
         return listed._replace(stem=f"{question}\n{listed.stem}".rstrip() + "\n")
     if not inline and (is_named or (by_letter and gold.isupper() and row.find(*OPTION_COLUMNS))):
         raise BadCell(
             "there are no options. Give them as a list, as one text 'A. ... B. ...', or name their "
-            "columns with --data '{path: FILE, options: COLUMNS}'"
+            f"columns with {data_flag('options: COLUMNS')}"
         )
     if is_named or not inline or (listed and not by_letter):
         return inline

@@ -12,7 +12,7 @@ from sys3.grading.code import TEST_COLUMNS
 from sys3.problems.choices import LETTER, options_in
 from sys3.problems.entries import Entry
 from sys3.problems.fields import ratings
-from sys3.problems.rows import THOUSANDS_OR_DECIMAL, NoGold, Row, column_key
+from sys3.problems.rows import THOUSANDS_OR_DECIMAL, NoGold, Row, column_key, data_flag
 
 _LONG_DECIMAL = re.compile(r"-?\d{1,9}[.,](\d{7,17})")
 _DECIMAL_COMMA = re.compile(r"0,\d+|\d+,(\d\d?|\d{4,})|\d{4,},\d+|\d{1,3}(\.\d{3})+,\d+|\d{1,3}(\.\d{3}){2,}")
@@ -48,7 +48,7 @@ def _read_decimal_commas(entries: Sequence[Entry]) -> None:
     entry, found = unclear[0]
     warn(
         f"{entry.row.place}: {found[0]!r} is read as {entry.problem.answer}, since answers such as "
-        f"{commas[0]!r} have a decimal comma. If that is wrong, {_advice('lang: en')}."
+        f"{commas[0]!r} have a decimal comma. If that is wrong, use {data_flag('lang: en')}."
     )
 
 
@@ -103,14 +103,10 @@ _ABOUT_THE_ANSWER = re.compile(
 )
 
 
-def _advice(setting: str) -> str:
-    return f"use --data '{{path: FILE, {setting}}}'"
-
-
 def _not_shown(column: str) -> str:
     return (
         f"the column {column!r} looks like part of the question, and the model will not see it. "
-        f"To show it, list it under 'options' or {_advice('question: [A, B]')}"
+        f"To show it, list it under 'options' or use {data_flag('question: [A, B]')}"
     )
 
 
@@ -153,11 +149,11 @@ def _strong_hints(entry: Entry, task_is_guessed: bool) -> Iterator[str]:
     if entry.problem.task != "answer" or not (answer := entry.problem.answer.lower()):
         return
     if task_is_guessed and (task := _task_meant(entry.row)):
-        yield f"the row is read as a short answer. If it is meant for the task {task}, {_advice(f'task: {task}')}"
+        yield f"the row is read as a short answer. If it is meant for the task {task}, use {data_flag(f'task: {task}')}"
     for column, cell in entry.row.find("label", "target", "reference").items():
         text = str(cell).strip().lower() if isinstance(cell, str | int | float) else ""
         if entry.gold.column == "answer" and text and answer not in text:
-            yield f"the column {column!r} differs from 'answer'. If it is right, {_advice(f'answer: {column}')}"
+            yield f"the column {column!r} differs from 'answer'. If it is right, use {data_flag(f'answer: {column}')}"
 
 
 def _weak_hints(entry: Entry, source: Source) -> Iterator[str]:
@@ -171,13 +167,13 @@ def _weak_hints(entry: Entry, source: Source) -> Iterator[str]:
             yield _not_shown(column)
         texts = cell if isinstance(cell, list) and all(isinstance(text, str) for text in cell) else []
         if len(texts) > 1 and not source.task and answer in map(str, range(len(texts) + 1)):
-            yield f"the answers look like indices into {column!r}. To show it, {_advice('options: COLUMN')}"
+            yield f"the answers look like indices into {column!r}. To show it, use {data_flag('options: COLUMN')}"
     if problem.task != "answer":
         return
     if LETTER.fullmatch(answer) and options_in(problem.question):
-        yield f"the answers are letters. To grade them as multiple choice, {_advice('task: choice')}"
+        yield f"the answers are letters. To grade them as multiple choice, use {data_flag('task: choice')}"
     elif LETTER.fullmatch(answer):
-        yield f"the answers are letters, but no options were found. To name them, {_advice('options: COLUMNS')}"
+        yield f"the answers are letters, but no options were found. To name them, use {data_flag('options: COLUMNS')}"
     elif len(_WORD.findall(answer)) >= 2 * _WORDS_OF_PROSE or _SENTENCE_WITH_A_NUMBER.fullmatch(answer):
         yield "the answers are prose, which no reply will equal. Mark each result, or set task: judge"
 

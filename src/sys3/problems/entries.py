@@ -150,15 +150,15 @@ def _read_answer(entry: Entry, named: str | None, reply: str, needs_answer: bool
 
 
 def _add_options(entry: Entry, options: choices.Options, own_id: str | None) -> None:
+    """Appends the lettered options to the question. If the row lists only wrong ones, the gold is shuffled in."""
     problem, gold = entry.problem, entry.problem.answer
     if options.are_wrong and (not gold or gold in options.texts):
         raise BadCell("the right answer is empty, or is also given as a wrong one")
     texts = [gold, *options.texts] if options.are_wrong else options.texts
     question = choices.lettered(options.stem, texts)
     unordered = whole_chat(problem.history, choices.lettered(options.stem, sorted(texts)))
-    if (
-        question != problem.question
-    ):  # Options that the question already held do not move it to another split.
+    # Options that the question already held do not move it to another split.
+    if question != problem.question:
         entry.asked = unordered
     if options.are_wrong:
         id = own_id or text_hash(unordered)
@@ -175,7 +175,7 @@ def _add_options(entry: Entry, options: choices.Options, own_id: str | None) -> 
 
 
 def entry_of(row: Row, source: Source, name: str, needs_answer: bool) -> Entry:
-    """`name` is the source's. Without `needs_answer`, a custom grader reads the row, which may have no gold."""
+    """Reads a row of the source called `name`. `needs_answer` is false for a custom grader, which needs no gold."""
     chat = fields.read_question(row, source.question)
     task, options = source.task or ("choice" if source.options else task_in(row)), None
     if task in (None, "choice"):
@@ -198,9 +198,10 @@ def entry_of(row: Row, source: Source, name: str, needs_answer: bool) -> Entry:
         response_format=fields.as_response_format(row.take("response_format")),
         workload=row.text("workload") or "",
     )
-    task = (
-        "choice" if options else task or (_task_of_shape(row, source, problem) if needs_answer else "answer")
-    )
+    if options:
+        task = "choice"
+    elif not task:
+        task = _task_of_shape(row, source, problem) if needs_answer else "answer"
     entry = Entry(replace(problem, task=task, answer=""), row, asked)
     try:
         entry.update(answer=_read_answer(entry, source.answer, chat.answer, needs_answer))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, cast
 from sys3.core.thinking import split_thinking
 from sys3.grading import MAX_ANSWER_CHARACTERS, last_box, marked_answer
 from sys3.grading.base import unpacked
-from sys3.problems.rows import AmbiguousGold, BadCell, NoGold, Row, column_key, whole_text
+from sys3.problems.rows import AmbiguousGold, BadCell, NoGold, Row, column_key, data_flag, whole_text
 from sys3.types import Message, Problem, tool_call_text
 
 MAX_QUESTION_CHARACTERS = 1_000_000
@@ -160,7 +160,7 @@ def missing(row: Row, what: str, columns: Sequence[str]) -> BadCell:
         return BadCell(f"the {what} is empty")
     return BadCell(
         f"there is no {what}; the row has: {', '.join(row.cells)[:200]}. "
-        f"Name its column with --data '{{path: FILE, {what}: COLUMN}}'"
+        f"Name its column with {data_flag(f'{what}: COLUMN')}"
         + (", or set a task that needs none: code, judge or agreement" if what == "answer" else "")
     )
 
@@ -173,7 +173,7 @@ def _chat_at(row: Row, path: str) -> Problem:
         inner = re.sub(r"\W", "", str(next(iter(value), "")))
         raise BadCell(
             f"'{path}' holds an object with the keys {list(value)[:10]}. "
-            f"Name the text in it, as in --data '{{path: FILE, question: {path}.{inner}}}'"
+            f"Name the text in it, as in {data_flag(f'question: {path}.{inner}')}"
         )
     if path in _CHAT_COLUMNS and value:
         raise BadCell(f"'{path}' must be a list of turns, each with a role and a content")
@@ -335,8 +335,8 @@ def check_gold(row: Row, gold: Gold, task: str, reply: str = "") -> None:
                 path = "messages.-1.content" if column == LAST_TURN else column
                 raise AmbiguousGold(
                     f"'{gold.column}' is {label[:40]!r}, but {column} says {text[:40]!r}. If '{gold.column}' is the "
-                    f"right answer, use --data '{{path: FILE, answer: {gold.column}}}'. If it rates the reply, remove "
-                    f"the rows with a bad rating, and use --data '{{path: FILE, answer: {path}}}'"
+                    f"right answer, use {data_flag(f'answer: {gold.column}')}. If it rates the reply, remove "
+                    f"the rows with a bad rating, and use {data_flag(f'answer: {path}')}"
                 )
     if gold.may_be_a_reply and gold.text:
         for column, rating in (ratings(row) | ({} if task == "answer" else row.find("label"))).items():
@@ -345,7 +345,7 @@ def check_gold(row: Row, gold: Gold, task: str, reply: str = "") -> None:
     if gold.column in _REPLY_COLUMNS and (signs := row.find("usage", "finish_reason", "model")):
         raise AmbiguousGold(
             f"'{gold.column}' stands beside '{next(iter(signs))}', so it looks like a model's reply. If it is "
-            f"right, use --data '{{path: FILE, answer: {gold.column}}}'. If not, set task: agreement"
+            f"right, use {data_flag(f'answer: {gold.column}')}. If not, set task: agreement"
         )
 
 

@@ -190,7 +190,7 @@ def _csv(path: Path, columns: Columns) -> _Values:
 
 
 @contextmanager
-def _whole(path: Path, kind: str) -> Iterator[None]:
+def _refusing_damage(path: Path, kind: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # The zip, XML and Arrow layers share no error type.
@@ -210,9 +210,8 @@ def _excel_text(cell: Any) -> str:
 def _visible_sheets(path: Path) -> Iterator[tuple[str, list[_Record]]]:
     import openpyxl
 
-    for sheet in openpyxl.load_workbook(
-        BytesIO(path.read_bytes()), read_only=True, data_only=True
-    ).worksheets:
+    workbook = openpyxl.load_workbook(BytesIO(path.read_bytes()), read_only=True, data_only=True)
+    for sheet in workbook.worksheets:
         sheet.reset_dimensions()  # Some programs record a wrong size, which would cut the sheet short.
         rows = ([_excel_text(cell) for cell in row] for row in sheet.iter_rows())
         if sheet.sheet_state == "visible":
@@ -221,7 +220,7 @@ def _visible_sheets(path: Path) -> Iterator[tuple[str, list[_Record]]]:
 
 def _workbook(path: Path, columns: Columns) -> _Values:
     """The rows of every visible sheet that has a header."""
-    with _whole(path, ".xlsx file, or has a password"), warnings.catch_warnings(action="ignore"):
+    with _refusing_damage(path, ".xlsx file, or has a password"), warnings.catch_warnings(action="ignore"):
         sheets = {title: records for title, records in _visible_sheets(path) if records}
     headless = []
     for title, records in sheets.items():
@@ -258,7 +257,7 @@ def arrow_values(rows: Iterable[dict[str, Any]], schema: Any) -> _Values:
 def _parquet(path: Path, _: Columns) -> _Values:
     import pyarrow.parquet
 
-    with path.open("rb") as file, _whole(path, "Parquet file"):
+    with path.open("rb") as file, _refusing_damage(path, "Parquet file"):
         table = pyarrow.parquet.ParquetFile(file)
         rows = (row for batch in table.iter_batches(batch_size=8192) for row in batch.to_pylist())
         yield from arrow_values(rows, table.schema_arrow)
@@ -272,7 +271,7 @@ def _is_saved_dataset(path: Path) -> bool:
 def _saved_dataset(path: Path) -> _Values:
     import datasets
 
-    with _whole(path, "saved data set"):
+    with _refusing_damage(path, "saved data set"):
         saved = datasets.Dataset.load_from_disk(str(path)).with_format(None)
     return arrow_values(saved, saved.data.schema)
 
@@ -343,7 +342,7 @@ def read_rows(path: Path, known: tuple[str, ...], also: tuple[str, ...] = ()) ->
 
 
 _SPLIT_WORDS: dict[str, Split] = {**SPLIT_NAMES, "eval": "test", "evaluation": "test"}
-_NOT_ROWS = re.compile(
+_NOT_DATA_FILES = re.compile(
     r"[._~]|(?:readme|licen[cs]e|notice|copying|citation)\b|(?:dataset_(?:infos?|dict)|metadata)\.json$"
     r"|possible_answer$|results_\d{4}-.*\.json$",  # BFCL's answers, and lm-eval's summary
     re.IGNORECASE,
@@ -355,7 +354,7 @@ def _files(folder: Path) -> Iterator[Path]:
         yield folder
         return
     for path in sorted(folder.iterdir()):
-        if _NOT_ROWS.match(path.name):
+        if _NOT_DATA_FILES.match(path.name):
             continue
         if path.is_dir():
             if not folder.resolve().is_relative_to(path.resolve()):  # A link may lead back up.

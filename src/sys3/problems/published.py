@@ -15,20 +15,20 @@ from sys3.problems.fields import QUESTION_COLUMNS
 from sys3.problems.files import arrow_values, as_row, read_rows
 from sys3.problems.rows import BadCell, Row, as_split
 
-FOLDER_URL = "https://raw.githubusercontent.com/reasoning-machines/pal/f81ca2a9777f002f98a6b4d0f10b61bd5c8feb02/datasets"
-FILES = ("mawpsaddsub.jsonl", "mawpsmultiarith.jsonl", "mawpssingleeq.jsonl", "mawpssingleop.jsonl")
+MAWPS_URL = "https://raw.githubusercontent.com/reasoning-machines/pal/f81ca2a9777f002f98a6b4d0f10b61bd5c8feb02/datasets"
+MAWPS_FILES = ("mawpsaddsub.jsonl", "mawpsmultiarith.jsonl", "mawpssingleeq.jsonl", "mawpssingleop.jsonl")
 SUM_COUNT = 8000
 
 
 def _mawps_rows() -> Iterator[Row]:
-    for file in FILES:
+    for file in MAWPS_FILES:
         try:
-            with urlopen(f"{FOLDER_URL}/{file}", timeout=60) as response:
+            with urlopen(f"{MAWPS_URL}/{file}", timeout=60) as response:
                 rows = [json.loads(line) for line in response.read().splitlines() if line.strip()]
         except (OSError, HTTPException, ValueError) as error:
             raise UserError(
-                f"{FOLDER_URL}/{file} could not be downloaded: {error}. "
-                f"Without a network, copy {', '.join(FILES)} into a folder and give that as 'data'."
+                f"{MAWPS_URL}/{file} could not be downloaded: {error}. "
+                f"Without a network, copy {', '.join(MAWPS_FILES)} into a folder and give that as 'data'."
             ) from None
         yield from (Row(cells, f"{file}, row {number}") for number, cells in enumerate(rows, 1))
 

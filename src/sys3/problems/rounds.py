@@ -48,7 +48,7 @@ PREVIOUS_FILE = "previous.jsonl"
 """In a run that started from a trained model: that model's path, and the problems that it had seen."""
 
 
-def mark(problem: Problem, by_template: bool = False) -> str:
+def _text_key(problem: Problem, by_template: bool = False) -> str:
     """A hash of the problem's text. A problem that returns through a gateway has no id, task or columns."""
     question = problem.question
     if options := options_in(question):
@@ -56,13 +56,13 @@ def mark(problem: Problem, by_template: bool = False) -> str:
     return text_hash((template_of if by_template else wording_of)(whole_chat(problem.history, question)))
 
 
-def _marks(problems: Iterable[Problem]) -> set[str]:
-    return {mark(problem, by_template) for problem in problems for by_template in (False, True)}
+def _text_keys(problems: Iterable[Problem]) -> set[str]:
+    return {_text_key(problem, by_template) for problem in problems for by_template in (False, True)}
 
 
 @dataclass(frozen=True)
 class Seen:
-    """The `mark` of each problem that a model was trained or validated on, over all its rounds."""
+    """The `_text_key` of each problem that a model was trained or validated on, over all its rounds."""
 
     rounds: int = 0
     complete: bool = True
@@ -72,14 +72,14 @@ class Seen:
 
     def barred(self, problem: Problem, by_template: bool = False) -> frozenset[Split]:
         """The splits that the problem may not enter. A validation problem chose a checkpoint, so it cannot test one."""
-        marks = {mark(each, by_template) for each in {problem, replace(problem, history=())}}
-        if not self.train.isdisjoint(marks):
+        keys = {_text_key(each, by_template) for each in {problem, replace(problem, history=())}}
+        if not self.train.isdisjoint(keys):
             return frozenset(("validation", "test"))
-        return frozenset(() if self.validation.isdisjoint(marks) else ("test",))
+        return frozenset(() if self.validation.isdisjoint(keys) else ("test",))
 
     def save(self, path: Path, **more: Any) -> None:
-        marks = {"train": sorted(self.train), "validation": sorted(self.validation)}
-        write_jsonl(path, [more | vars(self) | marks])
+        keys = {"train": sorted(self.train), "validation": sorted(self.validation)}
+        write_jsonl(path, [more | vars(self) | keys])
 
     @classmethod
     def load(cls, path: Path) -> "Seen":
@@ -119,13 +119,13 @@ def seen_in(run: RunFolder) -> Seen:
     return Seen(
         before.rounds + 1,
         before.complete,
-        before.train | _marks(saved_problems(run, "train")),
-        before.validation | _marks(saved_problems(run, "validation")),
+        before.train | _text_keys(saved_problems(run, "train")),
+        before.validation | _text_keys(saved_problems(run, "validation")),
     )
 
 
 def unseen_in(run: RunFolder, problems: Sequence[Problem], group_by_template: bool | str) -> list[Problem]:
-    """Those that the run neither trained nor validated on. Near-copies count as splits count them."""
+    """The problems that are neither copies nor near-copies of the run's training and validation problems."""
     seen, every = seen_in(run), [*problems, *saved_problems(run, "train"), *saved_problems(run, "validation")]
     chats = [whole_chat(problem.history, problem.question) for problem in every]
     families = near_copies(chats, [problem.workload for problem in every]).families.tolist()
@@ -171,6 +171,7 @@ def record_previous(run: RunFolder, model: Path | None) -> None:
 
 
 def incomplete_record(model: object) -> str:
+    """The warning for a model whose `Seen` is not complete."""
     return (
         f"It is not known which problems {model} was trained on: it, or a model before it, comes from an older "
         "sys3 and was parted from its finished run. Test problems may be among them, which flatters every score. "
@@ -186,7 +187,7 @@ _OF_A_ROUND = re.compile(r"round \d+: ")
 def _runs(model: Path) -> Iterator[tuple[int, RunFolder]]:
     """The runs that led to the model, with their round numbers: latest first, until a folder is missing."""
     run, later = run_of(model), math.inf
-    # A folder that was used again holds a later round, and would close a circle.
+    # A folder that was used again holds a later round, and would make this loop endless.
     while run and (run.path / SNAPSHOT).exists() and (number := seen_before(run).rounds + 1) < later:
         yield number, run
         run, later = run_before(run), number
@@ -208,14 +209,14 @@ def old_problems(settings: DataSettings, model: Path, seen: Seen, new: Sequence[
     if not settings.old_per_new:
         return []
     by_template = settings.group_by_template is True
-    asked, ids = {mark(problem) for problem in new}, {problem.id for problem in new}
-    split_of = {mark(problem, by_template): problem.split for problem in new}
+    asked, ids = {_text_key(problem) for problem in new}, {problem.id for problem in new}
+    split_of = {_text_key(problem, by_template): problem.split for problem in new}
     pools: dict[Split | None, dict[str, list[Problem]]] = defaultdict(lambda: defaultdict(list))
     for problem in _earlier_problems(model):
-        split, own = problem.split, mark(problem)
+        split, own = problem.split, _text_key(problem)
         if own in asked or problem.id in ids or split in seen.barred(problem, by_template):
             continue
-        if not by_template or split_of.get(mark(problem, by_template), split) == split:
+        if not by_template or split_of.get(_text_key(problem, by_template), split) == split:
             asked.add(own)
             ids.add(problem.id)
             pools[split][problem.source].append(problem)

@@ -39,6 +39,11 @@ OnBroken = Callable[[str, BadCell], None]
 """Takes a broken row's place, and what is wrong with the row."""
 
 
+def data_flag(setting: str) -> str:
+    """For messages: the flag that gives a source a setting, such as "answer: COLUMN"."""
+    return f"--data '{{path: FILE, {setting}}}'"
+
+
 def refuse(place: str, cause: object) -> NoReturn:
     raise UserError(f"{place}: {cause}.") from None
 

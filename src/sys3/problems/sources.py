@@ -18,25 +18,19 @@ from sys3.problems.workloads import assign_workloads
 from sys3.types import Problem, Split
 
 _OTHER_COLUMNS = ("id", "unique_id", "body", "split", "lang", "language", "system", "system_prompt")
-_ROWS_THAT_TELL_A_LOG = 100
+_ROWS_TO_DETECT_A_LOG = 100
 _LABELS, _MOST_LABELS = "{labels}", 500
 
 
 def _columns(source: Source) -> files.Columns:
     """Only the commonest columns are respelt, since users' graders look for the others in `Problem.row`."""
-    usual = (
-        "question",
-        "answer",
-        *fields.PLAIN_QUESTION_COLUMNS,
-        *fields.PLAIN_GOLD_COLUMNS,
-        *_OTHER_COLUMNS,
-    )
+    usual = (*fields.PLAIN_QUESTION_COLUMNS, *fields.PLAIN_GOLD_COLUMNS, *_OTHER_COLUMNS, "source_seed")
     named = filter(None, [*source.question, *source.options, source.answer, source.id, source.group])
     also = (*fields.QUESTION_COLUMNS, *fields.CONTEXT_COLUMNS, *fields.ANSWER_COLUMNS, *OPTION_COLUMNS)
-    return files.Columns((*usual, "source_seed", *named), (*also, *logs.LOG_COLUMNS), source.header)
+    return files.Columns(("question", "answer", *usual, *named), (*also, *logs.LOG_COLUMNS), source.header)
 
 
-def _local(name: str) -> tuple[Path | None, Split | None]:
+def _local_path(name: str) -> tuple[Path | None, Split | None]:
     """The file or folder that a name stands for, if any, and the split that FOLDER:SPLIT picks."""
     path = Path(name).expanduser()
     base, _, split = name.rpartition(":")
@@ -53,7 +47,7 @@ def _local(name: str) -> tuple[Path | None, Split | None]:
 
 def source_name(source: Source) -> str:
     """Short, and free of the machine's paths."""
-    path, _ = _local(source.path)
+    path, _ = _local_path(source.path)
     if source.name or not path:
         return source.name or source.path.partition(":")[0]
     return path.resolve().name if path.is_dir() else Path(path.name.removesuffix(".gz")).stem
@@ -76,7 +70,7 @@ def _is_log(first_rows: Sequence[Row], source: Source, needs_answer: bool) -> bo
 
 def _rows(source: Source, needs_answer: bool, log_reader: LogReader) -> Iterator[Row]:
     """Yields the source's rows of problems. A file that is a log goes to `log_reader` instead."""
-    (path, chosen), columns = _local(source.path), _columns(source)
+    (path, chosen), columns = _local_path(source.path), _columns(source)
     if not path:
         yield from published.published_rows(source.path, columns.known)
         return
@@ -87,7 +81,7 @@ def _rows(source: Source, needs_answer: bool, log_reader: LogReader) -> Iterator
         rows = files.all_rows(file, columns)
         if split and not chosen:
             rows = (replace(row, cells={**row.cells, "split": split}) for row in rows)
-        first_rows = list(islice(rows, _ROWS_THAT_TELL_A_LOG))
+        first_rows = list(islice(rows, _ROWS_TO_DETECT_A_LOG))
         if _is_log(first_rows, source, needs_answer):
             log_reader.read(file, chain(first_rows, rows))
         else:
@@ -97,6 +91,7 @@ def _rows(source: Source, needs_answer: bool, log_reader: LogReader) -> Iterator
 def _entries(
     rows: Iterable[Row], source: Source, name: str, needs_answer: bool, on_broken: OnBroken = refuse
 ) -> list[Entry]:
+    """Reads the rows, and then their multiple-choice golds, whose form only all the rows together show."""
     read, kept = [], []
     for row in rows:
         with errors_at(row.place, on_broken):
@@ -163,7 +158,7 @@ def read_entries(
     source: Source, needs_answer: bool = True, skip_bad_rows: bool = False, name: str | None = None
 ) -> list[Entry]:
     """A broken row of a problem file is an error. In a log or a published set, it is left out."""
-    name, is_local = name or source_name(source), bool(_local(source.path)[0])
+    name, is_local = name or source_name(source), bool(_local_path(source.path)[0])
     broken = []
 
     def on_broken(place: str, error: BadCell) -> None:

@@ -23,7 +23,7 @@ from sys3.types import Problem, Split
 SPLITS: tuple[Split, ...] = ("train", "validation", "test")
 
 
-def _names(sources: Sequence[Source]) -> Iterator[str]:
+def _source_names(sources: Sequence[Source]) -> Iterator[str]:
     """a/train.csv and b/train.csv become train and train-2, so that the report does not merge them."""
     paths: dict[str, dict[str, int]] = defaultdict(dict)
     for source in sources:
@@ -37,14 +37,14 @@ def entries_by_source(settings: DataSettings) -> Iterator[list[Entry]]:
     sources = [*settings.data, *settings.validation_data, *settings.test_data]
     if not sources:
         raise UserError("'data' is required: a file of problems, a Hub name or a short name such as gsm8k.")
-    for source, name in zip(sources, _names(sources), strict=True):
+    for source, name in zip(sources, _source_names(sources), strict=True):
         source = source.model_copy(update={"system": source.system or settings.system})
         yield read_entries(source, settings.own_function is None, settings.skip_bad_rows, name)
 
 
 def _candidates(settings: DataSettings) -> list[Entry]:
     """The entries of all sources. A problem has a split only if its row or its recipe key names one."""
-    held_out = {SPLITS[1]: settings.validation_data, SPLITS[2]: settings.test_data}
+    held_out: dict[Split, list[Source]] = {"validation": settings.validation_data, "test": settings.test_data}
     open_splits = frozenset(split for split, sources in held_out.items() if not sources)
     roles: list[tuple[Split | None, Source]] = [(None, source) for source in settings.data]
     roles += [(split, source) for split, sources in held_out.items() for source in sources]
@@ -94,7 +94,7 @@ def _without_seen_held_out(entries: Sequence[Entry], seen: Seen, settings: DataS
     return kept
 
 
-def _likenesses(entries: Sequence[Entry], settings: DataSettings) -> list[str]:
+def _copy_keys(entries: Sequence[Entry], settings: DataSettings) -> list[str]:
     """For each row, a text that it shares with the rows that must stay in its split."""
     likeness = template_of if settings.group_by_template is True else wording_of
     wordings = [likeness(entry.asked) for entry in entries]
@@ -114,7 +114,7 @@ def _families(entries: Sequence[Entry], settings: DataSettings) -> dict[str, lis
     """The rows that are linked by a question or a group, under the key that decides their split."""
     from scipy.cluster.hierarchy import DisjointSet
 
-    wordings, groups = _likenesses(entries, settings), [wording_of(entry.group) for entry in entries]
+    wordings, groups = _copy_keys(entries, settings), [wording_of(entry.group) for entry in entries]
     linked = DisjointSet(wordings + groups)
     for wording, group in zip(wordings, groups, strict=True):
         linked.merge(wording, group or wording)
@@ -129,6 +129,7 @@ def _families(entries: Sequence[Entry], settings: DataSettings) -> dict[str, lis
 
 
 def _family_split(key: str, family: Sequence[Entry], settings: DataSettings) -> Split:
+    """The held-out split that one of its rows names, or else the split that the key's hash falls in."""
     for split in ("test", "validation"):
         if any(entry.problem.split == split for entry in family):
             return split
@@ -171,7 +172,7 @@ def _assigned(entries: Sequence[Entry], settings: DataSettings) -> list[Entry]:
 
 
 def _contradicts(first: Problem, again: Problem) -> bool:
-    """Only short answers can, since two references for a judge, or two programs, may both be right."""
+    """Whether two copies have different golds. Only short answers count, since two programs may both be right."""
     if not (first.answer and again.answer) or first.answer == again.answer:
         return False
     if again.task == "answer":
@@ -192,7 +193,7 @@ def _chat(problem: Problem) -> str:
     return whole_chat(problem.history, problem.question)
 
 
-def _setup(problem: Problem) -> str:
+def _request_setup(problem: Problem) -> str:
     """What a request holds besides its chat."""
     further = [problem.tools, problem.response_format, problem.tool_turns]
     return f"{problem.system} {json.dumps(further, sort_keys=True)}" if any(further) else str(problem.system)
@@ -207,17 +208,15 @@ def _distinct(entries: Sequence[Entry], skip_bad_rows: bool) -> list[Problem]:
         problem, id = entry.problem, entry.problem.id
         if first := kept.get(id):
             same_question = wording_of(_chat(first.problem)) == wording_of(_chat(problem))
-            if not same_question and (first.source_index, first.row.file) == (
-                entry.source_index,
-                entry.row.file,
-            ):
+            same_file = first.source_index == entry.source_index and first.row.file == entry.row.file
+            if same_file and not same_question:
                 clash = f"{entry.row.place}: the id '{id}' is already that of another question, at {first.row.place}."
                 if not skip_bad_rows:
                     raise UserError(clash)
                 warn(f"{clash} It is left out.")
                 continue
-            if not same_question or _setup(first.problem) != _setup(problem):
-                id = f"{id}-{text_hash(f'{_chat(problem)} {_setup(problem)}')[:8]}"
+            if not same_question or _request_setup(first.problem) != _request_setup(problem):
+                id = f"{id}-{text_hash(f'{_chat(problem)} {_request_setup(problem)}')[:8]}"
         if id in kept and kept[id].problem.task != problem.task:
             id = f"{id}-{problem.task}"
         if id not in kept:
