@@ -110,6 +110,18 @@ def test_common_message_shapes_and_sampling_pass_through(ask, upstream):
     assert [sent[key] for key in ("temperature", "stop", "seed", "presence_penalty")] == [0, ["END"], 3, 0.5]
 
 
+@pytest.mark.parametrize("sys3", [None, {"think_or_answer": True}])
+def test_a_penalty_that_is_turned_off_overrides_the_models_own_default(ask, upstream, sys3):
+    off = {"repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0, "min_p": 0}
+    ask(script(COT), extra_body=off | {"sys3": sys3})
+    assert {key: upstream.bodies[-1].get(key) for key in off} == off
+
+
+def test_minus_one_means_no_seed_and_no_thinking_budget_as_in_vllm(ask, upstream):
+    ask(script(COT), extra_body={"seed": -1, "thinking_token_budget": -1})
+    assert upstream.bodies[-1].keys().isdisjoint({"seed", "thinking_token_budget"})
+
+
 def test_max_tokens_is_named_as_the_reason(ask):
     reply = ask(script(LONG), max_completion_tokens=6)
     assert (reply.choices[0].finish_reason, reply.sys3["stop_reason"], reply.sys3["tokens"]) == (

@@ -13,7 +13,9 @@ import pytest
 from serving.rig import MANIFEST, Upstream, script, serving
 
 from sys3.cli import main
+from sys3.config.serving import UPSTREAM_KEY_VARIABLE
 from sys3.core.storage import locked
+from sys3.serving.ledger import KEYS_VARIABLE
 from sys3.serving.store import DATABASE
 from sys3.serving.upstream import _flags
 
@@ -185,6 +187,11 @@ def test_serve_names_each_mistake(sys3, export, upstream, tmp_path, monkeypatch)
     for listing in ("hunter2", "a:hunter2,b:hunter2", "a:", ",", "sk-hunter2:x"):
         monkeypatch.setenv("SYS3_API_KEYS", listing)
         assert "SYS3_API_KEYS" in refused("--upstream", upstream.url)
+
+
+def test_the_help_names_the_variables_that_hold_keys(sys3):
+    _, said = sys3("serve", "--help")
+    assert (KEYS_VARIABLE in said, UPSTREAM_KEY_VARIABLE in said) == (True, True)
 
 
 def test_vllm_kwargs_become_flags():

@@ -15,7 +15,7 @@ DEFAULT_STATE_DIR = Path("sys3-state")
 class ServeSettings(Settings):
     """Serve an adapter, an export or a router behind the OpenAI API, with a token budget per key and a log.
 
-    Keys come from sys3_API_KEYS (name:key,name:key), and the upstream's from sys3_UPSTREAM_API_KEY. Both
+    Keys come from SYS3_API_KEYS (name:key,name:key), and the upstream's from SYS3_UPSTREAM_API_KEY. Both
     are read from the environment, or from the nearest .env file.
     """
 

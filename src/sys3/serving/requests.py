@@ -34,8 +34,9 @@ UNKNOWN_CONTEXT_TOKENS = 8192
 """The limit for another model, when neither the client nor the upstream names one."""
 
 _NEUTRAL: dict[str, Any] = {
-    **dict.fromkeys(["n", "best_of", "repetition_penalty", "length_penalty"], 1),
-    **dict.fromkeys(["top_logprobs", "frequency_penalty", "presence_penalty", "min_p", "min_tokens"], 0),
+    **dict.fromkeys(["n", "best_of", "length_penalty"], 1),
+    **dict.fromkeys(["top_logprobs", "min_tokens"], 0),
+    **dict.fromkeys(["seed", "thinking_token_budget"], -1),
     **dict.fromkeys(["logprobs", "echo", "use_beam_search", "ignore_eos", "background"], False),
     **{key: [] for key in ("stop", "stop_token_ids", "tools", "tool_calls")},
     "logit_bias": {},
@@ -45,6 +46,9 @@ _NEUTRAL: dict[str, Any] = {
     "suffix": "",
 }
 """Values that ask for nothing. Many clients send them by default, so they count as absent."""
+
+_TURNED_OFF = {"repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0, "min_p": 0}
+"""Values that are never refused, but are passed on: they override the model's own generation config."""
 
 _BOOKKEEPING = {"metadata", "store", "service_tier", "safety_identifier", "prediction", "priority"}
 _BOOKKEEPING |= {"session_id", "prompt_cache_key", "prompt_cache_retention", "cache_salt", "verbosity"}
@@ -100,6 +104,11 @@ def _one_of(synonyms: dict[str, Any]) -> tuple[str, Any]:
         if value != given[0][1]:
             raise refusal(param, f"conflicts with '{given[0][0]}'; give one of them.")
     return given[0] if given else ("", None)
+
+
+def _affecting_sampling(params: Mapping[str, Any]) -> set[str]:
+    """The names of those parameters that an engine has to apply."""
+    return {key for key, value in params.items() if key not in _BOOKKEEPING and value != _TURNED_OFF.get(key)}
 
 
 class Wire(BaseModel):
@@ -175,7 +184,7 @@ class Body(_Sampling):
         for params, reason in _REFUSED.items():
             for param in given.keys() & params:
                 raise unsupported(param, reason)
-        server.check_engine(given.keys() - _BOOKKEEPING)
+        server.check_engine(_affecting_sampling(given))
         return given
 
     def ask_of_other_model(self, server: ServerInfo, limit: int | None) -> Ask | None:
@@ -425,7 +434,7 @@ def _uses_think_or_answer(
         return False
     if server.rules.setup.estimates is None:
         raise refusal("sys3.think_or_answer", "needs estimates. Run sys3 eval on this model's run.")
-    for key in sampling.keys() - _BOOKKEEPING - {"seed", "logprobs", "top_logprobs"}:
+    for key in _affecting_sampling(sampling) - {"seed", "logprobs", "top_logprobs"}:
         if sampling[key] != server.rules.sampling.get(key):
             raise refusal(key, "cannot be changed with think_or_answer, whose estimates assume the default.")
     return True
