@@ -11,7 +11,7 @@ EXTRA_OF_PACKAGE = {
     **dict.fromkeys(
         ["torch", "transformers", "trl", "peft", "accelerate", "datasets", "safetensors"], "train"
     ),
-    **dict.fromkeys(["fastapi", "starlette", "uvicorn", "prometheus_client"], "serve"),
+    **dict.fromkeys(["starlette", "uvicorn", "prometheus_client"], "serve"),
     "vllm": "gpu",
 }
 # Libraries written in Rust or C++ report a full disk in error types of their own. The last two are torch's.

@@ -31,7 +31,7 @@ SMALL_DEMO = [
 ]
 WITHOUT_EXTRAS = """
 import importlib, importlib.machinery, pkgutil, sys
-extras = {"torch", "transformers", "trl", "peft", "accelerate", "datasets", "fastapi"}
+extras = {"torch", "transformers", "trl", "peft", "accelerate", "datasets", "starlette"}
 finder = importlib.machinery.PathFinder
 find = finder.find_spec
 finder.find_spec = lambda name, *args: None if name in extras else find(name, *args)

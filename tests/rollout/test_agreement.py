@@ -25,7 +25,7 @@ from sys3.pipeline.demo.solver import build_model
 from sys3.problems.rounds import saved_problems
 from sys3.rollout.machine import record
 from sys3.serving import gateway
-from sys3.serving.chat import ChatCompletion
+from sys3.serving.endpoints import ChatCompletion
 from sys3.serving.episode import Rules
 from sys3.serving.ledger import ANONYMOUS
 from sys3.serving.protocol import Caller, ServerInfo

@@ -14,11 +14,11 @@ from sys3.config.serving import ServeSettings
 from sys3.core.modes import Mode
 from sys3.core.prompts import PRICE_LABEL, prompt_ids
 from sys3.rollout.machine import Rollout
-from sys3.serving.chat import ChatCompletion
+from sys3.serving.endpoints import ChatCompletion
 from sys3.serving.episode import Episode, Rules
 from sys3.serving.ledger import Account
 from sys3.serving.protocol import Caller, Chat, ServerInfo
-from sys3.serving.replies import Layout, Relay, read_calls
+from sys3.serving.replies import Relay, ReplySplitter, read_calls
 from sys3.serving.rollouts import Constrained, constrained_answer
 from sys3.serving.steps import Act, Ask, Setup, StopReason
 from sys3.training.merge import add_modes
@@ -41,9 +41,9 @@ WORDS = [
 ]
 
 
-def layout_of(manifest, forced=None, **chat):
+def splitter_of(manifest, forced=None, **chat):
     rollout = Rollout.priced([], 0.005, manifest.modes, forced)
-    return Layout(Chat([], {}, Ask(), **chat), rollout)
+    return ReplySplitter(Chat([], {}, Ask(), **chat), rollout)
 
 
 @settings(max_examples=400)
@@ -57,15 +57,15 @@ def layout_of(manifest, forced=None, **chat):
 )
 def test_a_stream_adds_up_to_the_whole_reply(start, words, size, reasoning_field, tools, ending):
     (manifest, mode_token), pieces = start, []
-    text, layout = mode_token + words, layout_of(manifest, tools=tools, reasoning_field=reasoning_field)
+    text, splitter = mode_token + words, splitter_of(manifest, tools=tools, reasoning_field=reasoning_field)
 
     class Engine:
         async def generate(self, request, listener):
             for start in range(0, len(text), size):
                 listener(text[start : start + size])
 
-    relay = Relay(Engine(), layout, Caller(pieces.append))
-    whole = layout.divide(Trajectory((Segment(text, 1),), None, ending))
+    relay = Relay(Engine(), splitter, Caller(pieces.append))
+    whole = splitter.split(Trajectory((Segment(text, 1),), None, ending))
     asyncio.run(relay.generate(Request([], 9), lambda *_: True))
     relay.catch_up(whole)
     assert ["".join(piece[n] for piece in pieces) for n in (0, 1)] == [whole.text, whole.reasoning]
@@ -95,16 +95,16 @@ def test_calls_are_read_back_as_an_engine_wrote_them(arguments):
     ],
 )
 def test_a_native_head_is_part_of_the_thinking(forced, written, reasoning, content):
-    layout = layout_of(NATIVE, None if forced is None else NATIVE.modes[forced], reasoning_field=True)
-    reply = Trajectory((*layout.rollout.opening.segments, Segment(written, 1)), None, Ending.FINISHED)
-    assert layout.divide(reply)[:2] == (content, reasoning)
+    splitter = splitter_of(NATIVE, None if forced is None else NATIVE.modes[forced], reasoning_field=True)
+    reply = Trajectory((*splitter.rollout.opening.segments, Segment(written, 1)), None, Ending.FINISHED)
+    assert splitter.split(reply)[:2] == (content, reasoning)
 
 
 def test_thinking_is_counted_up_to_the_id_of_its_closing_tag():
-    layout = layout_of(THINKER, DEEP, reasoning_field=True)
+    splitter = splitter_of(THINKER, DEEP, reasoning_field=True)
     written = Segment("<think>a</think>a very long word", 5, ids=[1, 2, 9, 3, 0])
     reply = Trajectory((Segment(DEEP.token, 1, author=Author.FORCED), written), "deep")
-    assert layout.reasoning_tokens(reply, end_of_thinking_id=9) == 4
+    assert splitter.reasoning_tokens(reply, end_of_thinking_id=9) == 4
 
 
 @given(

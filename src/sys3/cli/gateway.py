@@ -107,7 +107,7 @@ def _show_request(store: Store, request: str) -> None:
             raise UserError(f"step {entry.number} of the log is damaged.") from None
         print_rows([{"format": 1, **entry._asdict(), "step": step}])
     if not found and request != "all":
-        pruned = " It may have been pruned." if store.baseline()[0] else ""
+        pruned = " It may have been pruned." if store.baseline().last_pruned_step else ""
         raise UserError(f"the log has no request '{request}'.{pruned} Give a completion id, or all.")
 
 

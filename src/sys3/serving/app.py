@@ -12,8 +12,6 @@ from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
-from fastapi import FastAPI, Request, Response
-from fastapi.responses import JSONResponse, StreamingResponse
 from prometheus_client import (
     CONTENT_TYPE_LATEST,
     CollectorRegistry,
@@ -23,25 +21,26 @@ from prometheus_client import (
     generate_latest,
 )
 from pydantic_core import to_json
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from sys3.engines.client import CallFailed
 from sys3.errors import UserError
-from sys3.serving.chat import ChatCompletion, Completion, Exchange
+from sys3.serving.endpoints import ChatCompletion, Completion, Exchange, ModelResponse
 from sys3.serving.feedback import FeedbackBody, record
 from sys3.serving.gateway import Gateway
 from sys3.serving.ledger import KEYS_VARIABLE, Keys
 from sys3.serving.protocol import Answer, ApiError, Caller, Chat, Parts, ServerInfo
 from sys3.serving.requests import parse_json, validated
-from sys3.serving.responses import ModelResponse
 from sys3.serving.steps import StopReason
 from sys3.serving.store import Feedback, open_store
 from sys3.types import NO_MODE, FinishReason
 
 _LEDGER_THREADS = ThreadPoolExecutor(2)
-"""One for feedback and one for /health, which must not queue behind slow grading in asyncio's own threads."""
-# /metrics needs no key, so no label names one.
+"""One thread for feedback and one for /health. Neither may queue behind slow grading in asyncio's own threads."""
+# Anyone can read /metrics, so no label holds a key's name.
 _METRICS = CollectorRegistry()
 _ANSWERS = Counter("sys3_answers", "Answered requests.", ["mode", "stop_reason"], registry=_METRICS)
 _ERRORS = Counter("sys3_errors", "Requests that ended in an error.", ["code"], registry=_METRICS)
@@ -62,9 +61,9 @@ _ERROR_HEADERS = {
     429: {"x-should-retry": "false"},  # The openai client would retry, which cannot help an exhausted key.
 }
 _LARGE_REQUEST_BYTES = 1 << 15
-"""Checking a larger request would hold up the others, so a thread does it."""
+"""A larger request is checked in a thread, so that it does not block the event loop."""
 _Item = tuple[int, Parts] | list[Answer] | ApiError
-"""A piece of the choice with that index, or how the request ended."""
+"""What a handler waits for: a choice's index with a new piece of it, the final answers, or an error."""
 _log = logging.getLogger(__name__)
 
 
@@ -100,8 +99,8 @@ def _hostname(url: str) -> str | None:
     return None
 
 
-def _outcome(results: list[Answer | ApiError]) -> list[Answer] | ApiError:
-    """A choice that the budget no longer covers comes empty, so that the others, which are paid for, arrive."""
+def _answers_or_error(results: list[Answer | ApiError]) -> list[Answer] | ApiError:
+    """A choice that the budget did not cover is returned empty, so that the client gets those that it paid for."""
     answers = [result for result in results if isinstance(result, Answer)]
     for result in results:
         if isinstance(result, ApiError) and result.status != 429:
@@ -113,7 +112,7 @@ def _outcome(results: list[Answer | ApiError]) -> list[Answer] | ApiError:
 
 
 async def _events(exchange: Exchange, item: _Item, rest: asyncio.Queue[_Item]) -> AsyncIterator[str]:
-    """Pieces that are already waiting go out in one write."""
+    """The body of a stream, starting with `item`. Pieces that are already waiting go out in one write."""
     events = exchange.opening()
     while isinstance(item, tuple):
         events += exchange.piece(*item)
@@ -138,7 +137,7 @@ class _Routes:
                 _count_scores(*totals)
 
     @asynccontextmanager
-    async def lifespan(self, app: FastAPI) -> AsyncIterator[None]:
+    async def lifespan(self, app: Starlette) -> AsyncIterator[None]:
         yield
         for task in self._tasks:
             task.cancel()
@@ -182,6 +181,7 @@ class _Routes:
             self._server.other_models = await self._gateway.upstream.other_models(self._server.model_name)
 
     async def _read(self, route: type[Exchange], raw: bytes, may_retry: bool = True) -> Exchange:
+        """Checks a request. If it names an unknown model, asks the upstream for its models and checks again."""
         try:
             if len(raw) > _LARGE_REQUEST_BYTES:
                 return await asyncio.to_thread(route, raw, self._server)
@@ -222,16 +222,16 @@ class _Routes:
             """Each choice is a request of its own in the ledger."""
             ids = [f"{exchange.id}-{index}" if index else exchange.id for index in range(len(callers))]
             choices = map(partial(self._answer, account), ids, exchange.chats, callers)
-            queue.put_nowait(_outcome(await asyncio.gather(*choices)))
+            queue.put_nowait(_answers_or_error(await asyncio.gather(*choices)))
 
-        async def watch() -> None:
+        async def notice_disconnect() -> None:
             await request.receive()  # After the body, the only message is the disconnect.
             for caller in callers:
                 caller.has_left = True
 
-        # In a task of its own, neither a slow nor a vanished client holds up the ledger.
+        # The choices run in their own task, so that they are settled even if the client is slow or leaves.
         self._spawn(serve())
-        self._spawn(watch())
+        self._spawn(notice_disconnect())
         # Waiting for the first text lets an early failure have its own status, even in a stream.
         first = await queue.get()
         if isinstance(first, ApiError):
@@ -250,7 +250,7 @@ class _Routes:
             with open_store(self._settings.state_dir, durable=True) as store:
                 return record(store, account, body, self._settings.store_text)
 
-        async with self._feedback_lock:  # Each feedback builds on the one before it.
+        async with self._feedback_lock:  # Feedback updates what earlier feedback stored.
             changes = await asyncio.wrap_future(_LEDGER_THREADS.submit(store_it))
         for before, after in changes:
             for sign, each in ((-1, before), (1, after)):
@@ -266,7 +266,7 @@ class _Routes:
         if not self._server.is_own(name):
             return card
         rules = self._server.rules
-        sys3 = rules.setup.manifest.model_dump(include={"prices", "headline_price"})
+        sys3 = rules.manifest.model_dump(include={"prices", "headline_price"})
         sys3["modes"] = list(rules.modes)
         return card | {"id": self._server.model_name, "owned_by": "sys3", "sys3": sys3}
 
@@ -298,9 +298,9 @@ class _Routes:
         return Response(generate_latest(_METRICS), media_type=CONTENT_TYPE_LATEST)
 
 
-def create_app(gateway: Gateway, keys: Keys, server: ServerInfo) -> FastAPI:
+def create_app(gateway: Gateway, keys: Keys, server: ServerInfo) -> Starlette:
     routes = _Routes(gateway, keys, server)
-    app = FastAPI(lifespan=routes.lifespan, openapi_url=None)
+    app = Starlette(lifespan=routes.lifespan)
     for kind in (ApiError, HTTPException, ClientDisconnect, UserError):
         app.add_exception_handler(kind, _on_error)
     for path, route in _GENERATING.items():

@@ -24,8 +24,9 @@ class Rules:
     """A gateway's setup, with the values that are derived from it once."""
 
     def __init__(self, setup: Setup, id: str | None = None) -> None:
-        """A stored setup keeps its `id`, because a later release's added fields would change the hash."""
+        """Give `id` for a stored setup: fields added since it was stored would change its hash."""
         self.setup, self.id = setup, id or fingerprint(setup.model_dump(mode="json"))
+        self.manifest = setup.manifest
         self.modes = {mode.name: mode for mode in setup.manifest.modes}
         self.sampling = setup.manifest.model_dump(include=set(Sampling.model_fields))
         self.mode_tokens = 0 if setup.route else mode_token_count(setup.manifest.modes)
@@ -34,11 +35,11 @@ class Rules:
     def lookahead(self) -> Lookahead:
         if self.setup.estimates is None:
             raise IllegalStep("it uses think_or_answer with a model that has no estimates")
-        return Lookahead(self.setup.estimates, self.setup.manifest)
+        return Lookahead(self.setup.estimates, self.manifest)
 
     def think(self, account: Account, ask: Ask, draw: float, prompt: dict[str, Any] | None) -> Think:
         """The first step of a request, which sets its price."""
-        setup, manifest = self.setup, self.setup.manifest
+        setup, manifest = self.setup, self.manifest
         target = account.own_target or setup.target_tokens
         if ask.price is not None:
             price = ask.price
@@ -64,15 +65,17 @@ class Rules:
         if route is None or (ask.mode is None and ask.predictions is None):
             return ask.mode, None
         if route.rules:
-            rule = route.rules[self.setup.manifest.prices.index(think.trained_price)]
+            rule = route.rules[self.manifest.prices.index(think.trained_price)]
             return (rule.mode, rule) if ask.mode in (None, rule.mode) else (ask.mode, None)
-        worth = {mode: utility(*expected, think.price) for mode, expected in (ask.predictions or {}).items()}
-        best = ask.mode or max(worth, key=worth.__getitem__)
+        utilities = {
+            mode: utility(*expected, think.price) for mode, expected in (ask.predictions or {}).items()
+        }
+        best = ask.mode or max(utilities, key=utilities.__getitem__)
         return (route.budgets[best].mode, route.budgets[best]) if best in route.budgets else (best, None)
 
 
 class Reading(NamedTuple):
-    """All that decisions take from the text of a reply: its mode, and the number of its answer."""
+    """What decisions use from a reply's text: its mode, and its vote. Equal answers have the same vote."""
 
     mode: str | None = None
     vote: int | None = None
@@ -89,6 +92,8 @@ class Call:
 
 
 class Episode:
+    """The state of one request, which follows from its steps alone."""
+
     def __init__(self, rules: Rules, think: Think) -> None:
         self.rules, self.ask, self.price = rules, think.ask, think.price
         self._trained_price = think.trained_price
@@ -99,7 +104,7 @@ class Episode:
         """The latest step, not counting a tool's call or result."""
         self.tool_uses: list[ToolUse] = []
         self.tool_results: dict[int, ToolResult] = {}
-        """Both of the latest act. A result has the index of its call."""
+        """The latest act's tool results, each under the index of its call in `tool_uses`."""
 
     @property
     def tokens(self) -> int:
@@ -133,7 +138,7 @@ class Episode:
         """The most that a call can cost in `mode`, or with None in any mode. The rollout owns the caps."""
         if self.ask.other_model:
             return self.ask.answer_tokens
-        modes = [self.rules.modes[mode]] if mode else self.rules.setup.manifest.modes
+        modes = [self.rules.modes[mode]] if mode else self.rules.manifest.modes
         rollout = Rollout([], {}, modes, Trajectory(), mode_tokens=self.rules.mode_tokens)
         if self.stop_rule:
             rollout = under_rule(rollout, self.stop_rule, Problem("", "", ""))
@@ -151,7 +156,7 @@ class Episode:
         return self._full_cost(mode) - (budget or 1) + 1
 
     def act(self, account: Account) -> Act | None:
-        """The next call, or its refusal. None means wait, because only other calls' reservations are in the way."""
+        """The next call, or its refusal. None if the call must wait until other calls release their reservations."""
         mode = self._next_mode
         tokens = full_cost = self._full_cost(mode)
         limits = {
@@ -208,11 +213,11 @@ class Episode:
         text, start = call.observe.text or "", call.observe.last_turn
         if call.act.mode or self.ask.other_model:
             return call.act.mode, text[start:]
-        mode, rest = self.rules.setup.manifest.split_reply(text)
+        mode, rest = self.rules.manifest.split_reply(text)
         return (mode.name if mode else None), text[start:] if start else rest
 
     def read(self) -> Reading:
-        """Reads the reply that was just observed, if there is one. Only a whole reply has a vote."""
+        """Reads the reply that was just observed, if there is one. A reply that was cut off has no vote."""
         if not isinstance(self.last, Observe):
             return Reading()
         (mode, text), lang = self._mode_and_text(self.calls[-1]), self.ask.lang
@@ -270,7 +275,7 @@ class Episode:
         return call.observe.error or (None if self.ask.think_or_answer else StopReason.SINGLE_PASS)
 
     def _was_cut_by_reservation(self, call: Call) -> bool:
-        """Whether a low balance or the client's limit cut the latest reply off, and not its mode's own cap."""
+        """Whether the reply was cut off by a low balance or the client's limit, as opposed to its mode's cap."""
         reserved, observe = call.act.tokens, call.observe
         if observe.finish_reason != FinishReason.LENGTH or reserved >= self._full_cost(call.act.mode):
             return False
@@ -296,7 +301,7 @@ class Episode:
         return StopReason.NO_GAIN if gains else StopReason.NO_OPTIONS
 
     def lowered_limit(self, call: Call) -> dict[str, Any] | None:
-        """How the key's balance or a mode's cap held `call` below the client's limit, if either did."""
+        """The reply's `sys3.max_tokens`: how the balance or a mode's cap lowered the client's limit, if at all."""
         asked, applied = self.ask.max_tokens, call.spent_before + call.act.tokens
         # A tagged model's own choice of mode lowers its cap, unless the answer has room of its own.
         is_capped_by_choice = self.rules.mode_tokens and not self.ask.answer_tokens

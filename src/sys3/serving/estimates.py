@@ -4,7 +4,8 @@ Problems are modelled as a mixture of a few kinds. Each kind has its own chance 
 or none in every mode, so one reply says something about the next. Expectation maximisation fits the mixture,
 even to a table with missing samples. The export stores the fitted numbers and no text.
 
-An array's suffix names its axes: kinds, answers, modes, problems, verdicts and unique patterns of counts.
+An array's suffix names its axes, so `counts_pmv` is indexed by problem, mode and verdict. The other axes are
+k for kinds, a for answers, and u for unique patterns of counts.
 """
 
 from bisect import bisect_left
@@ -26,7 +27,7 @@ from sys3.types import FinishReason, Outcome
 from sys3.utility import utility
 
 ESTIMATES_FILE = "sys3_estimates.jsonl"
-"""A .json file would count towards the model's identity, and a later round would then sample the model again."""
+"""Not .json, because such files are hashed into the model's identity, and a new hash discards stored samples."""
 
 
 class ModeEstimates(Settings):
@@ -60,16 +61,13 @@ class Estimates(Settings):
         path = next(filter(Path.is_file, (folder / ESTIMATES_FILE, folder / FORMER_ESTIMATES_FILE)), None)
         return validate(cls, read_json(path)) if path else None
 
-    def save(self, folder: Path) -> None:
-        write_jsonl(folder / ESTIMATES_FILE, [self.model_dump(mode="json")])
 
-
-RIGHT, WRONG, SILENT = range(3)
+RIGHT, WRONG, NO_ANSWER = range(3)
 KINDS = 12
 EM_ROUNDS = 200
 PSEUDO_COUNT = 0.1
 CHOICE_NOISE = 0.02
-"""The share of a model's choices that is taken to say nothing about the problem."""
+"""The share of the model's mode choices that are assumed to be random."""
 
 
 def _fit_mixture(counts_pmv: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -165,7 +163,7 @@ def write_estimates(outcomes: Sequence[Outcome], folder: Path) -> None:
     The base model's table would not do, since training changes what each mode gets right and costs.
     """
     if estimates := fit_estimates(outcomes, Manifest.load(folder)):
-        estimates.save(folder)
+        write_jsonl(folder / ESTIMATES_FILE, [estimates.model_dump(mode="json")])
     else:
         (folder / ESTIMATES_FILE).unlink(missing_ok=True)
 

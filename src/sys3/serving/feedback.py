@@ -64,7 +64,7 @@ def _trajectory(reply: Reply) -> Trajectory:
 
 
 def _problem(reply: Reply, answer: str = "", task: str | None = None) -> Problem:
-    """The problem that the reply answered. Its `row` is read as just that problem, in any file.
+    """The problem that the reply answered. Its `row`, written to a problem file, is read back as the same problem.
 
     Raises BadCell for a chat or an answer that a problem file cannot hold.
     """
@@ -143,7 +143,7 @@ def _choices(store: Store, account: str, id: str) -> dict[int, Feedback]:
 def _chosen(choices: dict[int, Feedback], body: FeedbackBody) -> list[Feedback]:
     """A score is about one choice. A gold answer may be about all choices of one prompt."""
     if not choices:
-        # Another key's reply gets the same words, so that they reveal nothing about it.
+        # Another key's id gets the same message, which therefore reveals nothing about that reply.
         message = "This key has no reply with that id. It may have been pruned from the log."
         raise ApiError(404, "reply_not_found", message, "id")
     if body.index is not None:
@@ -157,7 +157,7 @@ def _chosen(choices: dict[int, Feedback], body: FeedbackBody) -> list[Feedback]:
 
 
 def _graded(reply: Reply, answer: str | None) -> float | None:
-    """None where the scorer cannot tell, as for a reference that needs a judge."""
+    """The reply's score against a gold answer. None if the scorer cannot tell, as when it would need a judge."""
     if answer is not None and reply.text is not None:
         with suppress(BadCell, UserError):
             (score,) = load_scorer(TaskSettings())([(_problem(reply, answer), _trajectory(reply))])

@@ -17,8 +17,9 @@ from sys3.serving.episode import Episode, Rules
 from sys3.serving.ledger import Account
 from sys3.serving.protocol import Answer, ApiError, Caller, Chat, engine_error
 from sys3.serving.replay import close_abandoned
-from sys3.serving.replies import Layout, Relay, split_turns
-from sys3.serving.rollouts import Routing, rollout_for
+from sys3.serving.replies import Relay, ReplySplitter, split_turns
+from sys3.serving.rollouts import rollout_for
+from sys3.serving.routing import Routing
 from sys3.serving.steps import Act, Observe, Reflect, Step, StopReason, ToolResult
 from sys3.serving.store import Store
 from sys3.serving.upstream import Upstream
@@ -39,7 +40,7 @@ class _Job(NamedTuple):
 
 
 class _Sample(NamedTuple):
-    """What one call of the model gave."""
+    """The result of one call of the model."""
 
     reply: Trajectory
     failure: Failure | None
@@ -65,7 +66,7 @@ class Gateway:
         store.add_setup(rules.id, rules.setup)
 
     async def answer(self, account: str, id: str, chat: Chat, caller: Caller) -> Answer | ApiError:
-        """Raises only if the store fails."""
+        """Serves one choice. Errors are returned, except that a failure of the store is raised."""
         self._running.add(id)
         try:
             return await self._answer(account, id, chat, caller)
@@ -77,7 +78,7 @@ class Gateway:
             self._running.discard(id)
 
     def close_abandoned(self) -> None:
-        """Frees what failed requests have reserved, as soon as the store can be written again."""
+        """Settles the requests that a failure of the store left open. It is tried again before each reservation."""
         if self._has_abandoned:
             close_abandoned(self._store, self._running)
             self._has_abandoned = False
@@ -122,7 +123,7 @@ class Gateway:
         return self.rules.sampling | chat.sampling | given | {"messages": chat.messages, "user": chat.user}
 
     def _log(self, job: _Job, step: Step) -> None:
-        """Stores a step, and only then moves the episode on."""
+        """Stores a step. The episode records it only afterwards, so that it never runs ahead of the log."""
         hidden = () if self._store_text else _TEXT_FIELDS & type(step).model_fields.keys()
         with self._store.transaction():
             self._store.append(job.account, job.id, step.model_copy(update=dict.fromkeys(hidden)))
@@ -154,7 +155,7 @@ class Gateway:
             sampling["return_token_ids"] = True
         chat = replace(chat, sampling=sampling)
         rollout = rollout_for(chat, episode, act, self._routing, upstream.has_reasoning_parser)
-        relay = Relay(engine, Layout(chat, rollout, upstream.has_reasoning_parser), job.caller)
+        relay = Relay(engine, ReplySplitter(chat, rollout, upstream.has_reasoning_parser), job.caller)
         try:
             await upstream.encode_cues(rollout.cue_texts)
         except CallFailed as error:
@@ -196,11 +197,11 @@ class Gateway:
                 return engine_error(failure)
             return ApiError(499, "disconnected", "The client left.")
         episode, (reply, _, relay) = job.episode, samples[last.best_call]
-        call, parts = episode.calls[last.best_call], relay.layout.divide(reply)
+        call, parts = episode.calls[last.best_call], relay.splitter.split(reply)
         relay.catch_up(parts)
         # A forced head was sent in the prompt, but counts as part of the reply.
-        head_tokens = samples[0].relay.layout.rollout.opening.tokens
-        reasoning_tokens = relay.layout.reasoning_tokens(reply, self.upstream.end_of_thinking_id)
+        head_tokens = samples[0].relay.splitter.rollout.opening.tokens
+        reasoning_tokens = relay.splitter.reasoning_tokens(reply, self.upstream.end_of_thinking_id)
         return Answer(
             parts=parts,
             finish_reason=str(call.observe.finish_reason),
@@ -234,6 +235,7 @@ def _observation(episode: Episode, sample: _Sample) -> Observe:
 
 
 def _details(chat: Chat, reply: Trajectory) -> dict[str, Any]:
+    """The fields that vLLM adds to a reply when the client asks for them."""
     first, details = reply.after_prompt[0], dict[str, Any]()
     if chat.sampling.get("return_token_ids"):
         details |= {"token_ids": reply.ids, "prompt_token_ids": first.prompt_ids}

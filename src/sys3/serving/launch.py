@@ -1,4 +1,4 @@
-"""Starts the gateway: the cheap checks first, then the model, then the server."""
+"""Starts the gateway: the cheap checks first, then the model, then the HTTP server."""
 
 import gc
 import ipaddress
@@ -34,7 +34,7 @@ from sys3.serving.gateway import Gateway
 from sys3.serving.ledger import KEYS_VARIABLE, Keys
 from sys3.serving.protocol import ServerInfo, engine_error
 from sys3.serving.replay import close_abandoned
-from sys3.serving.rollouts import Routing
+from sys3.serving.routing import Routing
 from sys3.serving.steps import GRADER_VERSION, Setup
 from sys3.serving.store import Store, open_store
 from sys3.serving.upstream import ADAPTER_NAME, LocalEngine, Upstream, find_export, find_untrained, vllm_child
@@ -78,7 +78,7 @@ def _bind(host: str, port: int) -> socket.socket:
 
 
 def _keep_pruning(state_dir: Path, keep_days: float) -> None:
-    """Each pruning is a process of its own, since a thread would slow every request. It ends with the gateway."""
+    """Runs `sys3 prune` at intervals. It runs as a child process, because a thread would slow every request."""
     command = [sys.executable, "-m", "sys3", "prune", f"--state_dir={state_dir}", f"--keep_days={keep_days}"]
     while True:
         try:
@@ -111,7 +111,7 @@ def _local_engine(settings: ServeSettings, folder: Path, rules: Rules) -> LocalE
     note("Using the transformers engine, which streams a reply in one piece.")
     engine = EngineSettings(model_name_or_path=str(folder), dtype=settings.dtype, **rules.sampling)
     context = getattr(load_model_config(folder, engine), "max_position_embeddings", 0)
-    if (room := context - rules.setup.manifest.max_reply_tokens) > 0:
+    if (room := context - rules.manifest.max_reply_tokens) > 0:
         engine = engine.model_copy(update={"max_prompt_tokens": room})
     return LocalEngine(TransformersEngine.load(engine))
 
@@ -161,7 +161,7 @@ def serve(settings: ServeSettings) -> None:
         if routing:
             routing.warm_up()
         upstream = _open_upstream(stack, settings, name, folder, rules, routing)
-        manifest = rules.setup.manifest
+        manifest = rules.manifest
         modes = [*manifest.modes, *(routing.probe_modes if routing else ())]
         try:
             run_and_close(upstream.engine, upstream.prepare(modes, manifest.task))

@@ -29,7 +29,7 @@ class Forecast(Record):
 
     open_requests: dict[float, int] = Field(default_factory=dict)
     mean_costs: dict[float, float] = Field(default_factory=dict)
-    """Both by trained price."""
+    """The mean cost of a request at each trained price. `open_requests` has the same keys."""
     usual_debt: float = 0.0
     """Long requests stay open longer, so some debt is normal; counting it would undershoot the target."""
 
@@ -57,9 +57,9 @@ ANONYMOUS = "(anonymous)"
 """The one account of a gateway that has no keys. It has no hard budget."""
 
 PRICE_BAND = 0.03
-"""The trained prices are spread over allowances within this share of target / rho, either side of 0.
+"""The price is lowest at an allowance of PRICE_BAND * target / rho, and highest at the negative of that.
 
-It is therefore also the most by which the mean cost can steadily miss a reachable target.
+In the long run, the mean cost therefore misses a reachable target by this share at most.
 """
 
 
@@ -75,7 +75,7 @@ def require_equal(stored: Mapping[str, object], derived: Mapping[str, object]) -
 
 @dataclass(frozen=True)
 class Account:
-    """Its fields are the columns of the store's table, in order."""
+    """A key's balances. The fields are the columns of the store's `accounts` table, in order."""
 
     name: str
     granted: int = 0
@@ -104,6 +104,7 @@ class Account:
 
 
 def apply(account: Account, step: Step) -> Account:
+    """The account after `step`."""
     match step:
         case Grant():
             return replace(account, granted=account.granted + step.tokens)
@@ -149,12 +150,12 @@ def is_name(text: str) -> bool:
 
 
 def _digest(key: str) -> bytes:
-    # Looking up a digest takes a time that says nothing about the key.
+    # Keys are looked up by digest, to rule out a timing attack.
     return hashlib.sha256(key.encode()).digest()
 
 
 class Keys:
-    """API keys come from the environment or .env alone, and all other code knows only their names."""
+    """Maps API keys to their names. No other code sees a key."""
 
     def __init__(self, listing: str | None) -> None:
         """`listing` is name:key pairs, split by commas. Several keys may share a name, and so an account."""
@@ -174,5 +175,5 @@ class Keys:
         return sorted(set(self._names.values()))
 
     def name_of(self, key: str) -> str | None:
-        """The account that `key` opens. With no keys set, anything opens the anonymous one."""
+        """The name of the key's account. If no keys are set, every request gets the anonymous account."""
         return self._names.get(_digest(key)) if self._names else ANONYMOUS

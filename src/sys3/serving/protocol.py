@@ -59,6 +59,7 @@ def engine_error(failure: Failure) -> ApiError:
 
 
 def short(value: Any) -> str:
+    """A client's value, shortened and escaped for an error message."""
     return textwrap.shorten(ascii(value)[:200], 80)
 
 
@@ -83,12 +84,6 @@ class ServerInfo:
             names = ", ".join(f"'{name}'" for name in (self.model_name, *self.other_models))
             message = f"The model {short(model)} does not exist. This server has {names}."
             raise ApiError(404, "model_not_found", message, "model")
-
-    def check_length(self, messages: Any) -> None:
-        """A chat template takes time that grows with the square of the number of messages."""
-        if isinstance(messages, list) and len(messages) > (limit := self.settings.max_messages):
-            reason = f"has {len(messages)} items; the limit is {limit}."
-            raise refusal("messages", reason, "too_many_messages")
 
     def check_engine(self, params: Iterable[str]) -> None:
         for param in params:
@@ -118,7 +113,7 @@ class Chat:
     reasoning_field: bool = False
     show_reasoning: bool = True
     repeat: int = 0
-    """How many earlier choices have the same prompt."""
+    """This choice's index among the `n` choices of its prompt."""
 
     @property
     def callable_tools(self) -> set[str]:

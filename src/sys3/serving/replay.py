@@ -55,7 +55,7 @@ def _fits(arguments: Mapping[str, Any], schema: Mapping[str, Any]) -> bool:
 
 
 def _check_guards(episode: Episode, act: Act, use: ToolUse) -> None:
-    """A call must have run if the rollout's guards allowed it, and have been refused if they did not."""
+    """Checks that a tool call ran if the rollout's guards allowed it, and was refused if they did not."""
     mode, earlier = episode.rules.modes[use.mode].each_step[use.step], episode.tool_uses
     tool = next((tool for tool in mode.tools if tool.name == use.tool), None)
     cost = tool.cost if tool else 0
@@ -81,7 +81,7 @@ def _check_guards(episode: Episode, act: Act, use: ToolUse) -> None:
 
 
 def _check_text(episode: Episode, text: str) -> None:
-    """The reply must hold each tool call, followed by what the stored result gives the model to read."""
+    """Checks that the reply holds each logged tool call, followed by that call's logged result."""
     start = read_to = 0
     for index, use in enumerate(episode.tool_uses):
         start = start if use.unread else read_to
@@ -132,12 +132,6 @@ def _derive(episode: Episode, account: Account, step: Step) -> Step:
     return step
 
 
-def _stored_rules(store: Store, id: str) -> Rules:
-    if (setup := store.setup(id)) is None:
-        raise IllegalStep(f"its setup {id} is not in the log")
-    return Rules(setup, id)
-
-
 @dataclass(slots=True)
 class Replay:
     """The state of a replay, and at the end its result."""
@@ -165,7 +159,7 @@ class Replay:
         if isinstance(step, Think):
             _require(key not in self.episodes, "its request has already begun")
             if step.setup not in self._rules:
-                self._rules[step.setup] = _stored_rules(store, step.setup)
+                self._rules[step.setup] = Rules(store.setup(step.setup), step.setup)
             rules = self._rules[step.setup]
             if is_new:
                 require_equal(dict(step), dict(rules.think(account, step.ask, step.draw, step.prompt)))
@@ -206,7 +200,7 @@ def close_abandoned(store: Store, running: Container[str] = ()) -> int:
         for id, entries in abandoned.items():
             think, *rest = (entry.parsed() for entry in entries)
             assert isinstance(think, Think)
-            episode = Episode(_stored_rules(store, think.setup), think)
+            episode = Episode(Rules(store.setup(think.setup), think.setup), think)
             for step in rest:
                 episode.record(step)
             if isinstance(episode.last, Act) and not episode.last.refused:

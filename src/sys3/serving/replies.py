@@ -1,6 +1,6 @@
-"""Divides what the model wrote into what a client gets: reasoning, content and tool calls, with no mode token.
+"""Splits what the model wrote into what a client gets: reasoning, content and tool calls, with no mode token.
 
-One function divides both an unfinished reply and a whole one, so a stream always adds up to the whole reply.
+One function splits both an unfinished reply and a whole one, so a stream always adds up to the whole reply.
 """
 
 import json
@@ -26,9 +26,10 @@ _EMPTY_BLOCKS = (START_OF_THINKING + END_OF_THINKING, END_OF_THINKING)
 
 
 def read_calls(text: str, names: Container[str]) -> tuple[str, list[ClientCall]]:
-    """The text without its calls, and the calls. An engine writes the upstream's calls as `tool_call_text` does.
+    """Returns the text without its tool calls, and the calls.
 
-    A call that is malformed, or is not of one of `names`, stays in the text.
+    The upstream parses the model's own format, and the engine writes those calls back with `tool_call_text`. This
+    reads that one format. A call that is malformed, or whose tool is not in `names`, stays in the text.
     """
     kept, calls = "", []
     while opening := _CALL_OPENING.search(text):
@@ -54,14 +55,14 @@ def _without_empty_thinking(text: str, is_whole: bool) -> str:
 
 
 def split_turns(reply: Trajectory) -> tuple[Trajectory, Trajectory]:
-    """A plan's earlier steps, or calls of the mode's own tools with their results; and the turn that answers."""
+    """Returns the earlier turns, which hold a plan's steps or the mode's tool calls, and then the last turn."""
     written = reply.after_prompt
     start = max((number for number, segment in enumerate(written, 1) if segment.opens_turn), default=0)
     return Trajectory(written[:start]), Trajectory(written[start:])
 
 
-class Layout:
-    """Divides the replies of one rollout."""
+class ReplySplitter:
+    """Splits the replies of one rollout."""
 
     def __init__(self, chat: Chat, rollout: Rollout, has_reasoning_parser: bool = False) -> None:
         self.rollout, self._chat, self._modes = rollout, chat, rollout.modes
@@ -75,7 +76,7 @@ class Layout:
         return chosen_mode(Trajectory(reply.after_prompt).text, self._modes, False)
 
     def _text(self, mode: Mode | None, segments: Sequence[Segment]) -> str:
-        """With a native head, which is part of the thinking, but without a mode token."""
+        """The segments' text. It keeps a native head, which is part of the thinking, and drops a mode token."""
         text = self._head + "".join(segment.shown for segment in segments)
         return text.removeprefix(mode.token) if mode else text
 
@@ -96,8 +97,8 @@ class Layout:
             return bool(mode.steps or mode.call_markers)
         return any(each.native or each.token.startswith(text) for each in self._modes)
 
-    def divide(self, reply: Trajectory) -> Parts:
-        """For a reply with no `ending` yet, only the parts that no later text can change."""
+    def split(self, reply: Trajectory) -> Parts:
+        """The reply as the client gets it. Until the reply has an `ending`, only what no later text can change."""
         chat, mode, (earlier, turn) = self._chat, self._mode(reply), split_turns(reply)
         free, answer = turn.segments, constrained_answer(reply)
         is_constrained = isinstance(self.rollout, Constrained)
@@ -142,7 +143,7 @@ class Layout:
         return content, calls if self._chat.sampling.get("parallel_tool_calls", True) else calls[:1]
 
     def reasoning_tokens(self, reply: Trajectory, end_of_thinking_id: int | None) -> int:
-        """All tokens before the content, the head and the think tags included."""
+        """Counts all tokens before the content, including the head and the think tags."""
         if isinstance(self.rollout, Constrained):
             answer = constrained_answer(reply)
             return reply.tokens - (answer.tokens if answer else 0)
@@ -153,15 +154,15 @@ class Layout:
             return before_turn if earlier.segments else 0
         if end_of_thinking_id in turn.ids:
             return before_turn + turn.ids.index(end_of_thinking_id) + 1
-        # The tag is not a token of its own, or the upstream sends no ids, so the tokens are shared by length.
+        # The tag is not a token of its own, or the upstream sends no ids, so the count is estimated from lengths.
         return before_turn + round(turn.tokens * (1 - len(content) / max(1, len(turn.text))))
 
 
 class Relay:
     """Stands between a rollout and its engine, and streams the reply to the client as it is written."""
 
-    def __init__(self, engine: LiveEngine, layout: Layout, caller: Caller) -> None:
-        self._engine, self.layout, self._caller = engine, layout, caller
+    def __init__(self, engine: LiveEngine, splitter: ReplySplitter, caller: Caller) -> None:
+        self._engine, self.splitter, self._caller = engine, splitter, caller
         self._sent = Parts()
 
     async def encode(self, text: str) -> Segment | Failure:
@@ -178,7 +179,7 @@ class Relay:
             # Nothing is sent before the model has written, so that a call that fails can have its own status.
             if text:
                 segment = Segment(text, 0, details={"logprobs": logprobs})
-                self.catch_up(self.layout.divide(Trajectory((*request.so_far.segments, segment))))
+                self.catch_up(self.splitter.split(Trajectory((*request.so_far.segments, segment))))
             return not self._caller.has_left
 
         return await self._engine.generate(request, hear if listener else None)

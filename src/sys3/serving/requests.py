@@ -111,7 +111,7 @@ def _affecting_sampling(params: Mapping[str, Any]) -> set[str]:
     return {key for key, value in params.items() if key not in _BOOKKEEPING and value != _TURNED_OFF.get(key)}
 
 
-class Wire(BaseModel):
+class RequestObject(BaseModel):
     """An object in a request. Unknown keys are kept, so that they can be passed on."""
 
     model_config = ConfigDict(extra="allow", frozen=True, strict=True, allow_inf_nan=False)
@@ -124,17 +124,17 @@ class Wire(BaseModel):
         return {key: value for key, value in values.items() if value not in (None, _NEUTRAL.get(key))}
 
 
-class _StreamOptions(Wire):
+class _StreamOptions(RequestObject):
     include_usage: bool = False
 
 
-class _Sys3(Wire, extra="forbid"):
+class _Sys3(RequestObject, extra="forbid"):
     price: float | None = None
     mode: str | None = None
     think_or_answer: bool | None = None
 
 
-class _Sampling(Wire):
+class _Sampling(RequestObject):
     """The sampling parameters that sys3 reads itself. The upstream checks all others."""
 
     temperature: Temperature | None = Field(None, le=2)
@@ -205,12 +205,12 @@ _TOOL_TAGS = re.compile(r"<(?=/?(?:tool_call|tool_response|tools)>)")
 
 
 def _escaped(text: str) -> str:
-    """Breaks the markers with which text could open a turn, a tool call or a result, or name a price."""
+    """Disarms the markers that would let untrusted text open a turn, a tool call or a result, or set a price."""
     return _TOOL_TAGS.sub("< ", inert(text)).replace(PRICE_LABEL, INERT_PRICE_LABEL)
 
 
-class _Function(Wire):
-    """The model reads these keys in this order, as it does from vLLM."""
+class _Function(RequestObject):
+    """The order of the fields is the order in which vLLM shows them to the model."""
 
     name: str = Field(min_length=1)
     arguments: str = ""
@@ -218,7 +218,7 @@ class _Function(Wire):
     parameters: dict[str, Any] | None = None
 
 
-class _Tool(Wire):
+class _Tool(RequestObject):
     """A tool, a call of one, or the choice of one."""
 
     id: str = ""
@@ -226,7 +226,7 @@ class _Tool(Wire):
     function: _Function
 
 
-class _Message(Wire):
+class _Message(RequestObject):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str
     name: str = ""
@@ -272,13 +272,13 @@ _ToolChoice = Annotated[
 ]
 
 
-class _TemplateKwargs(Wire):
+class _TemplateKwargs(RequestObject):
     price: float | None = None
     reasoning_effort: _Effort | None = None
     enable_thinking: bool | None = None
 
 
-class _Format(Wire):
+class _Format(RequestObject):
     type: Literal["json_object", "json_schema", "structural_tag"]
 
 
@@ -328,6 +328,11 @@ class ChatBody(Body):
 
 
 def read_chat(body: ChatBody, server: ServerInfo) -> Chat:
+    # A chat template takes time that grows with the square of the number of messages.
+    if len(body.messages) > (limit := server.settings.max_messages):
+        raise refusal(
+            "messages", f"has {len(body.messages)} items; the limit is {limit}.", "too_many_messages"
+        )
     sampling, template_kwargs = body.passed_on(server), body.chat_template_kwargs.model_extra or {}
     tool_choice: Any = body.tool_choice
     if isinstance(tool_choice, _Tool):
@@ -369,7 +374,7 @@ def read_chat(body: ChatBody, server: ServerInfo) -> Chat:
 
 
 def _for_own_model(chat: Chat, body: ChatBody, server: ServerInfo) -> Chat:
-    rules, manifest = server.rules, server.rules.setup.manifest
+    rules, manifest = server.rules, server.rules.manifest
     question = next((turn for turn in reversed(chat.messages) if turn["role"] == "user"), None)
     if question is None:
         raise refusal("messages", "must hold a user message, after which the model is shown its price.")
@@ -408,6 +413,7 @@ def _price(body: ChatBody, manifest: Manifest) -> float | None:
 
 
 def _forced_mode(body: ChatBody, rules: Rules, prefix_mode: str | None) -> str | None:
+    """The mode that the request names, starts its reply in, or implies by turning thinking off."""
     _, name = _one_of({"sys3.mode": body.sys3.mode, "messages": prefix_mode})
     if name is not None and name not in rules.modes:
         raise refusal("sys3.mode", f"must be one of {', '.join(rules.modes)}; got {short(name)}.")
@@ -427,7 +433,7 @@ def _forced_mode(body: ChatBody, rules: Rules, prefix_mode: str | None) -> str |
 def _uses_think_or_answer(
     asked: bool | None, obstacle: str | None, sampling: Mapping[str, Any], server: ServerInfo
 ) -> bool:
-    """`obstacle` is a parameter of the request that leaves no short answers to compare."""
+    """`obstacle` names a parameter, such as `tools`, with which a reply has no short answer to compare."""
     if asked and obstacle:
         raise refusal(obstacle, "cannot be used with think_or_answer, which compares plain final answers.")
     if obstacle or not (server.settings.think_or_answer if asked is None else asked):

@@ -1,140 +1,33 @@
-"""The rollouts that answer a chat: a trained model's, or an untrained one's behind a saved router or stop rule."""
+"""Builds the rollout that answers a chat. It is one of three kinds.
 
-import asyncio
+A plain chat gets the Rollout that evaluation used. A raw prompt, another model, tools and schemas are PassedOn to
+the upstream. A schema or a forced tool call that the upstream would apply too early is Constrained.
+"""
+
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
-from sys3.config.serving import ServeSettings
 from sys3.core.instructions import built_in_cues
-from sys3.core.manifest import Manifest
-from sys3.core.modes import Mode, Sampling
-from sys3.core.progress import note, warn
-from sys3.core.settings import validate
-from sys3.core.storage import fingerprint
+from sys3.core.modes import Sampling
 from sys3.core.thinking import END_OF_THINKING, START_OF_THINKING
-from sys3.errors import UserError
-from sys3.policies.features import HiddenStates
-from sys3.policies.saved import SavedRouter
-from sys3.policies.table import Task
 from sys3.rollout.machine import Cues, Rollout
-from sys3.rollout.stopping import StopRule, under_rule
 from sys3.serving.episode import Episode
 from sys3.serving.protocol import LEAST_ANSWER_TOKENS, Chat
-from sys3.serving.steps import Act, Route
-from sys3.types import Author, Ending, FinishReason, Problem, Request, Segment, ToolCall, Trajectory
-
-
-def _manifest(saved: SavedRouter, price: float) -> Manifest:
-    modes = [mode for mode in saved.solver.modes if mode.name in saved.longest_replies]
-    for mode in modes:
-        if (longest := saved.longest_replies[mode.name]) > mode.max_cost:
-            warn(
-                f"the table has '{mode.name}' replies of up to {longest:,} tokens, which its max_tokens of "
-                f"{mode.max_tokens:,} would cut off. The report's figures hold only for the table's own cap."
-            )
-    sampling = saved.solver.model_dump(include=set(Sampling.model_fields))
-    return Manifest(
-        modes=tuple(modes), prices=saved.prices, headline_price=price, task=saved.solver.task, **sampling
-    )
-
-
-class Routing:
-    def __init__(self, folder: Path, settings: ServeSettings) -> None:
-        """Refuses what could not be served as it was scored."""
-        saved = SavedRouter.load(folder)
-        if saved.obstacle:
-            raise UserError(f"{folder} cannot be served: {saved.obstacle}")
-        policy = settings.policy or saved.policy
-        price = saved.price if policy == saved.policy else saved.headline_price
-        self.solver, self._fit = saved.solver, saved.routers.get(policy)
-        choices = self._fit.modes if self._fit else ()
-        budgets = {
-            name: saved.fixed[f"fixed:{name}"] for name in choices if name not in saved.longest_replies
-        }
-        self.route = Route(policy=policy, rules=saved.rules_of(policy), budgets=budgets)
-        self.manifest, self.version = _manifest(saved, price), fingerprint(saved.model_dump(), policy)
-        modes = {mode.name: mode for mode in self.manifest.modes}
-        # A probe runs its mode under a budget, so it needs that mode's cue.
-        self.probe_modes = [
-            rule.probing(modes[rule.mode], rule.points[0])
-            for rule in (*self.route.rules, *budgets.values())
-            if rule.points
-        ]
-        for mode in self.probe_modes:
-            if mode.needs_rollout:
-                raise UserError(f"{policy} probes '{mode.name}', but a mode with tools cannot be probed.")
-            validate(Mode, mode.model_dump())
-        if settings.target_tokens and policy in saved.fixed:
-            raise UserError(f"--target_tokens steers the price, which {policy} does not heed.")
-        if not (policy == saved.policy and saved.is_recommended):
-            warn(f"{policy} is not what the report recommends.")
-        note(f"The policy is {policy}" + ("." if policy in saved.fixed else f", at price {price:g}."))
-
-        self._model = settings.model
-        self._states: HiddenStates | None = None
-        # One request at a time and off the event loop, since a router may run a model.
-        self._worker = ThreadPoolExecutor(1)
-
-    def warm_up(self) -> None:
-        """Loads the model whose hidden states the router reads, so that a missing one stops the start."""
-        if self._fit and self._fit.solver:
-            collected = self.solver.model_name_or_path
-            name = str(self._model or collected)
-            self._states = HiddenStates(self.solver.model_copy(update={"model_name_or_path": name}))
-            # A folder cannot be checked against a Hub name.
-            if self._fit.solver not in (collected, self._states.identity):
-                raise UserError(
-                    f"{self.route.policy} reads the model that made the table, and {name} does not hold it. "
-                    "Give that model's folder as --model."
-                )
-        self._predictions(Problem("", "Is this a question?", "", system=self.solver.system))
-
-    def _problem(self, chat: Chat) -> Problem:
-        problem = chat.problem(self.solver.lang or chat.ask.lang, self.solver.task, self.solver.system)
-        return replace(problem, logged=self.solver.logged)
-
-    def _predictions(self, problem: Problem) -> dict[str, tuple[float, float]]:
-        if self._fit is None:
-            return {}
-        from sys3.policies.router import FittedRouter
-
-        history = [turn for turn in problem.history if turn["role"] != "tool"]
-        task = Task("", problem.question.strip(), {"system": problem.system or "", "history": history})
-        # A new one each time, since it remembers every question that it reads.
-        (success,), (tokens,) = FittedRouter(self.route.policy, self._fit, self._states).predict([task])
-        return dict(zip(self._fit.modes, zip(success.tolist(), tokens.tolist(), strict=True), strict=True))
-
-    async def with_predictions(self, chat: Chat) -> Chat:
-        """Adds each mode's expected success and tokens. A raw prompt has no place for a mode, and gets none."""
-        if chat.raw_prompt or chat.ask.mode or chat.ask.other_model:
-            return chat
-        loop = asyncio.get_running_loop()
-        predictions = await loop.run_in_executor(self._worker, self._predictions, self._problem(chat))
-        return replace(chat, ask=chat.ask.model_copy(update={"predictions": predictions}))
-
-    def rollout(self, chat: Chat, mode: Mode, rule: StopRule | None) -> Rollout:
-        """Asks for the mode as collection did."""
-        problem = self._problem(chat)
-        if rule and (chat.ask.answer_tokens or chat.prefix):
-            # No probe can be read from a call, a schema's answer or a begun reply, but a fixed budget still holds.
-            is_budget = rule.points and not rule.slopes
-            mode, rule = rule.probing(mode, rule.points[0]) if is_budget else mode, None
-        rollout = Rollout.instructed(problem, mode)
-        return under_rule(rollout, rule, problem) if rule else rollout
-
+from sys3.serving.routing import Routing
+from sys3.serving.steps import Act
+from sys3.types import Author, Ending, FinishReason, Request, Segment, ToolCall, Trajectory
 
 CALL_START = "<tool_call>"
-MOST_KEPT_FOR_THE_ANSWER = 1024
-_FOR_THE_ANSWER_ALONE = ("stop", "min_tokens", "ignore_eos")
+MAX_ANSWER_RESERVE = 1024
+"""A Constrained rollout keeps half of its tokens for the answer, up to this many."""
+_ANSWER_ONLY_PARAMS = ("stop", "min_tokens", "ignore_eos")
 
 
 def _scored_rollout(chat: Chat, episode: Episode, act: Act, routing: Routing | None) -> Rollout:
     """The rollout with which evaluation or collection would ask the model."""
-    manifest, mode = episode.rules.setup.manifest, episode.rules.modes.get(act.mode or "")
+    manifest, mode = episode.rules.manifest, episode.rules.modes.get(act.mode or "")
     if chat.ask.other_model or chat.raw_prompt:
         return Rollout(chat.messages, chat.template_kwargs, (), Trajectory())
     if routing and mode:
@@ -142,7 +35,7 @@ def _scored_rollout(chat: Chat, episode: Episode, act: Act, routing: Routing | N
     if manifest.is_native:
         problem = chat.problem(chat.ask.lang, manifest.task)
         rollout = Rollout.of_problem(problem, manifest, episode.price, mode, verbatim=False)
-        # A native model's own choices were scored with no cue. Only a lower limit calls for one.
+        # When a native model chooses its mode, it was scored with no cue. It gets one only under a lower limit.
         return replace(rollout, stock=rollout.stock and act.tokens >= rollout.longest)
     rollout = Rollout.priced(
         chat.messages, episode.price, manifest.modes, mode, lang=chat.ask.lang, task=manifest.task
@@ -177,8 +70,8 @@ def rollout_for(chat: Chat, episode: Episode, act: Act, routing: Routing | None,
         return Constrained(**vars(rollout), constraint=chat.constraint, may_call=may_call)
     if has_steps_or_tools or not chat.ask.answer_tokens:
         return rollout
-    # The reservation holds the longest cap twice, and an upstream refuses a limit that passes its context.
-    most = chat.ask.max_tokens or episode.rules.setup.manifest.max_reply_tokens + LEAST_ANSWER_TOKENS
+    # The reservation can be twice the longest cap, and an upstream refuses a limit beyond its context length.
+    most = chat.ask.max_tokens or episode.rules.manifest.max_reply_tokens + LEAST_ANSWER_TOKENS
     passed_on = PassedOn.of(replace(rollout, max_tokens=min(act.tokens, most)), chat)
     return passed_on.with_thinking_budget() if has_parser and not rollout.stock else passed_on
 
@@ -193,7 +86,7 @@ class _ClientLimited(Rollout):
         return self.max_tokens
 
     def _request(self, so_far: Trajectory, **more: Any) -> Request:
-        """For all the rest of the reply."""
+        """A request for all the rest of the reply."""
         more |= {"template_kwargs": self.template_kwargs, "tools": self.tools}
         return Request(self.messages, self.longest - so_far.tokens, so_far=so_far, **more)
 
@@ -278,15 +171,16 @@ class Constrained(_ClientLimited):
 
     @property
     def _answer_cues(self) -> dict[str, str]:
-        """By where the free part ended."""
+        """The text to force before the answer, for each place at which the free part can end."""
         worded = built_in_cues("judge")
         after_text = worded.get(self.lang, worded["en"]) + "\n"
         return {"in thinking": f"\n{END_OF_THINKING}\n\n", "after thinking": "\n\n", "after text": after_text}
 
     @cached_property
     def _free(self) -> Rollout:
-        limit = max(self.opening.tokens + 1, self.longest // 2, self.longest - MOST_KEPT_FOR_THE_ANSWER)
-        sampling = {key: value for key, value in self.sampling.items() if key not in _FOR_THE_ANSWER_ALONE}
+        """The rollout of the unconstrained part."""
+        limit = max(self.opening.tokens + 1, self.longest // 2, self.longest - MAX_ANSWER_RESERVE)
+        sampling = {key: value for key, value in self.sampling.items() if key not in _ANSWER_ONLY_PARAMS}
         sampling |= {"tool_choice": "none"} if "tool_choice" in self.constraint else {}
         shared = {each.name: getattr(self, each.name) for each in fields(Rollout)}
         return replace(Rollout(**shared), max_tokens=limit, sampling=sampling, stock=False)

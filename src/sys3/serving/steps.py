@@ -1,8 +1,11 @@
 """The steps that the gateway logs.
 
-A request starts with a Think, which sets its price. Then come rounds of an Act, which reserves tokens and calls
-the model, an Observe, which charges for the reply, and a Reflect, which decides whether to sample again.
-The calls of a mode's tools stand between an Act and its Observe.
+The steps are the gateway's own, and have nothing to do with the model's thinking. A request logs these:
+
+    Think      sets the request's price
+    Act        reserves tokens for one call of the model. Any ToolUse and ToolResult steps come next
+    Observe    records the reply, and charges for it
+    Reflect    ends the request, or under think-or-answer names the mode of another Act
 
 Logs must open in every later release: add fields with defaults, and never rename or remove one.
 """
@@ -18,7 +21,7 @@ from sys3.serving.estimates import Estimates
 from sys3.types import CallStatus, Ending, FinishReason
 
 GRADER_VERSION = 3
-"""Rises when answers are read or compared in another way. Replay takes an earlier grader's votes as stored."""
+"""Raise this when answers are extracted or compared differently. Replay trusts the stored votes of other versions."""
 
 
 class StopReason(StrEnum):
@@ -36,14 +39,14 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, protected_namespaces=())
 
 
-class Route(Record):
+class RoutingPolicy(Record):
     """The policy in front of an untrained model."""
 
     policy: str
     rules: tuple[StopRule, ...]
     """One for each of the manifest's prices. A router has none."""
     budgets: dict[str, StopRule] = Field(default_factory=dict)
-    """Those of a router's choices that are a mode under a budget, by names such as think@512."""
+    """The router's choices that are a mode under a budget. Their names look like think@512."""
 
 
 class Setup(Record):
@@ -53,12 +56,12 @@ class Setup(Record):
 
     model_version: str
     manifest: Manifest = Field(validation_alias="regulator", serialization_alias="regulator")
-    """Ledgers store it under that key."""
+    """Stored logs call the manifest `regulator`."""
     estimates: Estimates | None
     rho: float
     target_tokens: float | None
     tool_schemas: dict[str, dict[str, Any]] = Field(default_factory=dict)
-    route: Route | None = None
+    route: RoutingPolicy | None = None
     grader_version: int = 1
 
 
@@ -74,9 +77,9 @@ class Ask(Record):
     answer_tokens: int = 0
     """Room beyond the mode's cap, for a schema's answer or a client's tool call. For another model, its whole cap."""
     other_model: str | None = None
-    """The upstream's name for it, if the request is for a model that is only passed through."""
+    """The name of the requested model, if that is one of the upstream's other models."""
     predictions: dict[str, tuple[float, float]] | None = None
-    """Each mode's success and tokens, as a router expects them. Empty under a rule; None if it is not routed."""
+    """A router's predicted success and tokens for each mode. Empty under a stop rule, and None with no routing."""
 
 
 class Grant(Record):
@@ -85,7 +88,7 @@ class Grant(Record):
 
 
 class Target(Record):
-    """A key's own target of tokens per request; None hands it back to the gateway's."""
+    """Sets a key's own target of tokens per request. None restores the gateway's target."""
 
     kind: Literal["target"] = "target"
     tokens: PositiveFloat | None
@@ -122,19 +125,19 @@ class ToolUse(Record):
     kind: Literal["tool_call"] = "tool_call"
     mode: str
     step: NonNegativeInt
-    """Of a plan, counted from 0."""
+    """The step of the mode's plan, counted from 0."""
     tool: str
     written: str | None
     arguments: dict[str, Any] | None
-    """Both None if storing text is off."""
+    """Like `written`, None under --store_text false."""
     refused: CallStatus | None
     fee: NonNegativeInt
     spent: NonNegativeInt
     """The act's cost before this call."""
     at: NonNegativeInt
-    """The length of the reply's text by then."""
+    """The length of the reply's text at the end of the call."""
     unread: bool
-    """The model has written nothing since the call before."""
+    """True if the model has written nothing since the previous call's result."""
 
 
 class ToolResult(Record):
@@ -153,6 +156,7 @@ class Observe(Record):
     finish_reason: FinishReason | None
     error: StopReason | None
     released: NonNegativeInt
+    """The act's reservation, which this step gives back."""
     charged: NonNegativeInt
     ending: Ending | None = None
     last_turn: NonNegativeInt = 0

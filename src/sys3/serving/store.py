@@ -79,6 +79,13 @@ class StoredStep(NamedTuple):
         return after
 
 
+class Baseline(NamedTuple):
+    """Where the log starts after pruning."""
+
+    last_pruned_step: int
+    accounts: dict[str, Account]
+
+
 @dataclass(frozen=True, slots=True)
 class Reply:
     """A request that has ended, and the reply that it got."""
@@ -111,6 +118,7 @@ class Feedback:
 
     @property
     def counted(self) -> float | None:
+        """The score for /metrics: the client's own, or else the graded one."""
         return self.graded if self.score is None else self.score
 
 
@@ -136,7 +144,7 @@ class Store:
 
     @contextmanager
     def transaction(self, write: bool = True) -> Iterator[None]:
-        """What is read inside cannot be changed by another process, such as `sys3 budget`."""
+        """Inside a transaction, no other process, such as `sys3 budget`, can change what has been read."""
         with self.db:
             self.db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
             yield
@@ -197,18 +205,19 @@ class Store:
             requests[str(entry.request)].append(entry)
         return requests
 
-    def baseline(self) -> tuple[int, dict[str, Account]]:
-        """The number of the last step that was pruned, and the accounts after it."""
+    def baseline(self) -> Baseline:
         row = self.db.execute("SELECT number, accounts FROM baseline").fetchone()
         with _reading("the record of the last pruning"):
-            return (row[0], _ACCOUNTS.validate_json(row[1])) if row else (0, {})
+            return Baseline(row[0], _ACCOUNTS.validate_json(row[1])) if row else Baseline(0, {})
 
     def add_setup(self, id: str, setup: Setup) -> None:
         self.put("setups", id, setup.model_dump_json())
 
-    def setup(self, id: str) -> Setup | None:
+    def setup(self, id: str) -> Setup:
         row = self.db.execute("SELECT setup FROM setups WHERE id = ?", (id,)).fetchone()
-        return Setup.model_validate_json(row[0]) if row else None
+        if row is None:
+            raise IllegalStep(f"its setup {id} is not in the log")
+        return Setup.model_validate_json(row[0])
 
     def put_feedback(self, feedback: Feedback) -> None:
         reply, whole = feedback.reply, _FEEDBACK.dump_json(feedback).decode()
@@ -230,7 +239,7 @@ class Store:
         return self.db.execute(query).fetchall()
 
     def probe(self) -> None:
-        """Writes as much as a request does, since a smaller write may fit where a request's no longer does."""
+        """A test write for /health. It is as large as a request's, because a smaller one may fit on a full disk."""
         self.db.execute("REPLACE INTO probe VALUES (1, randomblob(16384))")
 
     @property
@@ -277,7 +286,7 @@ def open_store(
                 db.executescript("PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL;")
                 db.executescript(f"BEGIN IMMEDIATE; {_TABLES} {_INDEX} COMMIT;")
             elif version == 1:
-                # Empty stand-ins for the later tables, so that reading does not change the file.
+                # Format 2's tables are made in memory, so that reading does not change the file.
                 db.executescript("ATTACH ':memory:' AS later;" + _FORMAT_2_TABLES.format(db="later"))
             db.execute(f"PRAGMA journal_size_limit = {8 << 20}")
             db.execute("PRAGMA secure_delete = FAST")  # Pruned text would otherwise stay in half-empty pages.

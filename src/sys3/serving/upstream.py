@@ -63,13 +63,11 @@ class Upstream:
             if isinstance(tag, Segment) and tag.ids and len(tag.ids) == 1:
                 self.end_of_thinking_id = tag.ids[0]
         texts = {text for mode in modes if mode.budget for text in mode.cue_by_language(task).values()}
-        for lang in ("en", "vi"):
-            texts |= Rollout.priced([], 0, modes, lang=lang, task=task).cue_texts
-        await self.encode_cues(texts)
+        await self.encode_cues(texts | Rollout.priced([], 0, modes, task=task).cue_texts)
         check_room(modes, self.cues)
 
     async def encode_cues(self, texts: set[str]) -> None:
-        """Some cues wait for the first request that needs them, since not every server can continue a reply."""
+        """Encodes those that are new. A cue is not encoded before it is needed, because that fails on some servers."""
         if texts - self.cues.keys():
             async with self._encoding:
                 for text in texts - self.cues.keys():
@@ -88,7 +86,7 @@ class Upstream:
 
 
 async def _parses_reasoning(client: Client) -> bool:
-    """vLLM refuses a thinking budget unless it has a parser. Any other server is taken to have one if it thinks."""
+    """Probes for a reasoning parser. vLLM refuses a thinking budget without one; other servers count if they think."""
     reply = await client.generate(Request(PROBE_CHAT, 2, sampling={"thinking_token_budget": 8}))
     if isinstance(reply, Failure):
         return False
@@ -105,7 +103,7 @@ def _is_export(root: Path) -> bool:
 
 
 def _pick_model(settings: ServeSettings, key: str, *preferences: Callable[[Any], object]) -> tuple[str, Path]:
-    """The name and root of the model that is named, that a preference singles out, or that is the only one."""
+    """The name and root of the upstream's model. --served_model_name is tried first, then each preference in turn."""
     url = str(settings.upstream)
     if not (cards := served_cards(url, key, UPSTREAM_KEY_VARIABLE)):
         raise UserError(f"{url}/models lists no models.")
@@ -168,7 +166,7 @@ def _flags(values: Mapping[str, Any]) -> Iterator[str]:
 
 @contextmanager
 def vllm_child(export: Path, key: str, flags: Mapping[str, Any]) -> Iterator[str]:
-    """Starts vLLM, and gives its API URL once it answers. It wants `key`, so no local user can bypass a budget."""
+    """Starts vLLM, and yields its URL once it answers. vLLM requires `key`, so no local user can bypass a budget."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     url = f"http://127.0.0.1:{port}/v1"
@@ -227,7 +225,7 @@ class LocalEngine:
         return result
 
     def _checked(self, request: Request) -> Request | Failure:
-        """With its prompt as token ids. Requests are checked one by one, so that a bad one cannot fail a batch."""
+        """The request with its prompt as token ids. Each is checked alone, so that a bad one cannot fail a batch."""
         sampling = {key: value for key, value in request.sampling.items() if key in (self.honours or ())}
         request = replace(request, sampling=sampling)
         if request.so_far.after_prompt:
@@ -273,4 +271,4 @@ class LocalEngine:
         return True
 
     async def close(self) -> None:
-        """The model goes with the process, since a batch may still be running in its thread."""
+        """Leaves the model loaded until the process exits, since a batch may still be running in its thread."""
