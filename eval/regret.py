@@ -76,13 +76,13 @@ def read_settings(argv: Sequence[str]) -> tuple[EvalSettings, RunFolder | None]:
     """The settings, and the run that is being scored, whose own config applies when no other is given."""
     values, overrides = read_arguments(EvalSettings, argv)
     settings = build_recipe(EvalSettings, values, overrides)
-    if settings.outcomes and not settings.model:
-        home = run_of_table(settings.outcomes)
+    if (table := settings.outcomes) and not settings.model:
+        home = run_of_table(table)
         folder = settings.output_dir
         if home and "output_dir" not in overrides and (folder or home.path).resolve() == home.path.resolve():
             # The run's own report stays as it is.
             settings = settings.model_copy(update={"output_dir": home.path / "eval"})
-        settings = with_keys_of_run(settings, settings.outcomes)
+        settings = with_keys_of_run(settings, table)
         return _beside_an_audit(settings, settings.baseline is not None), None
     named = [RunFolder(Path(path)) for path in (settings.output_dir, values.get("output_dir")) if path]
     # A run's own config asks for that run's problems, wherever the model was trained.

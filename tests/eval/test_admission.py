@@ -1,4 +1,5 @@
 import json
+import re
 from dataclasses import replace
 
 import pytest
@@ -6,7 +7,7 @@ from harness_worlds import PRICE, WITH_USELESS_MODES, World
 
 from sys3.cli import main
 from sys3.errors import UserError
-from sys3.harness.admission import admit_modes
+from sys3.harness.admission import admission_text, admit_modes
 
 
 def admitted(rows, prices=(PRICE,)):
@@ -33,6 +34,12 @@ def test_a_mode_that_only_hindsight_likes_is_dropped():
 def test_a_mode_earns_its_place_at_any_of_the_prices():
     rows = World(((0.5, 0.9),), (10, 200), ("cheap", "dear")).table(300, 2, seed=0)
     assert (admitted(rows, [0.0001]), admitted(rows, [0.0001, 0.01])) == (["dear"], ["cheap", "dear"])
+
+
+def test_the_admitted_modes_are_printed_as_a_table():
+    rows = World(((0.9, 0.5),), (10, 200), ("good", "bad")).table(20, 1, seed=0)
+    text = admission_text(admit_modes(rows, [PRICE], 3, 0, []))
+    assert re.search(r"admitted +gain in utility\n─+\ngood +yes +the best fixed mode\nbad +no", text)
 
 
 def test_test_problems_are_not_used():

@@ -218,7 +218,7 @@ def test_a_summary_of_fewer_problems_than_the_tables_says_why_and_gives_both_fig
     assert whole["accuracy_change"]["mean"] == pytest.approx(change)
     print_report(report)
     for text in (capsys.readouterr().out, render_page(report)):
-        assert "chosen on 100 test problems" in text and "on all 300, the option uses 90%" in text
+        assert "chosen on 100 test problems" in text and "On all 300, the option uses 90%" in text
 
 
 def test_the_loss_in_a_verdict_is_paired_on_the_problems_that_the_model_answered():

@@ -175,7 +175,7 @@ def test_a_pilot_runs_every_stage_and_estimates_the_full_run(tmp_path, capsys):
     printed = capsys.readouterr().out
     for expected in ("full run, estimated", "cut off at their cap", "headroom", "test split of 10 problems"):
         assert expected in printed
-    assert re.search(r"admitted +gain in utility\n\w+ +yes +the best fixed mode\n\w+ +no", printed)
+    assert re.search(r"admitted +gain in utility\n─+\n\w+ +yes +the best fixed mode\n\w+ +no", printed)
     assert sum(outcome.split == "train" for outcome in read_outcomes(tmp_path / "run/pilot")) == 100 * 3 * 2
     assert [path.name for path in (tmp_path / "run").iterdir()] == ["pilot"]
 

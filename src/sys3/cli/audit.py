@@ -135,7 +135,7 @@ def audit_modes(settings: AuditSettings, with_budgets: bool = True) -> list[Mode
 
 
 def _sample(workload: Sequence[Problem], size: int) -> list[Problem]:
-    """A priority sample: a much repeated request is sure to be in it, and a larger one contains a smaller one."""
+    """Priority sampling: a much repeated request is always drawn, and a larger sample contains every smaller one."""
 
     def priority(problem: Problem) -> float:
         return problem.weight * 16**16 / (1 + int(fingerprint("audit", problem.id), 16))
@@ -151,7 +151,7 @@ class Workload(NamedTuple):
     name: str
     distinct_requests: int
     sample: list[Problem]
-    """Its weights add up to the workload's requests."""
+    """The requests to replay. Their weights add up to the workload's requests."""
 
     @property
     def requests(self) -> int:

@@ -16,8 +16,10 @@ from sys3.core.settings import FolderSettings, GroupingSettings, PriceSettings, 
 from sys3.core.storage import locked, read_json, read_json_or_nothing
 from sys3.errors import UserError
 from sys3.harness.comparison import PER_PROBLEM_FILE, PREVIOUS, ScoredModel, print_comparison
-from sys3.harness.tables import print_regression
+from sys3.harness.tables import print_regression, print_report
 from sys3.labels.examples import labelled_manifest
+from sys3.labels.rules import training_grid
+from sys3.outcomes.table import spooled_outcomes
 from sys3.pipeline.candidates import (
     EvalSettings,
     enclosing_run,
@@ -29,6 +31,7 @@ from sys3.pipeline.candidates import (
 from sys3.pipeline.launch import run_here
 from sys3.pipeline.loader import build_recipe, load_settings, read_arguments, read_config
 from sys3.pipeline.regression import check_regression, regression_prompts
+from sys3.problems.files import print_rows
 
 
 class CompareSettings(Settings):
@@ -40,7 +43,7 @@ class CompareSettings(Settings):
     a: Path
     """A run folder, its export, or a folder that sys3 eval wrote a model's report to."""
     b: Path
-    """The same."""
+    """The model to compare with A, named in the same way."""
 
 
 def _report_folder(path: Path) -> Path:
@@ -97,10 +100,8 @@ def modes_command(argv: Sequence[str]) -> None:
         raise UserError("give --outcomes FILE, or the config of a run that has collected its table.")
     settings = with_keys_of_run(settings, table)
 
+    # Imported late, since scikit-learn and matplotlib take seconds to load.
     from sys3.harness.admission import admit_modes
-    from sys3.labels.rules import training_grid
-    from sys3.outcomes.table import spooled_outcomes
-    from sys3.problems.files import print_rows
 
     outcomes, notes = spooled_outcomes(table), list[str]()
     prices, grouped = training_grid(outcomes, settings)[0], settings.group_by_template is not False
@@ -169,7 +170,6 @@ def simulate_command(argv: Sequence[str]) -> None:
 
     from sys3.harness.page import write_report
     from sys3.harness.simulation import simulate
-    from sys3.harness.tables import print_report
 
     report = simulate(settings, settings.tasks, settings.k, settings.signal)
     if settings.output_dir:

@@ -67,12 +67,12 @@ class HarnessSettings(PriceSettings, GroupingSettings):
     baseline: str | None = None
     """The mode that you run today, or MODE@AT for a budget. Defaults to the most accurate fixed mode."""
     max_accuracy_drop: float = Field(0.01, ge=0, lt=1)
-    """The accuracy that you can spare against the baseline, as a share: 0.01 is one point. Naming it or a
-    baseline makes the price that is chosen the default of the run's export."""
+    """The accuracy that you can spare against the baseline, as a share: 0.01 is one point. If you set this
+    key or a baseline, the price that the report chooses becomes the default of the run's export."""
     usd_per_million_tokens: NonNegativeFloat | None = None
     """What a million completion tokens cost you. The report then gives the cost of a thousand requests."""
     usd_per_gpu_hour: NonNegativeFloat | None = None
-    """With the key above, the report gives the traffic at which a run's training has paid for itself."""
+    """With usd_per_million_tokens, the report says after how many requests training has paid for itself."""
 
     @property
     def names_a_target(self) -> bool:
@@ -80,7 +80,7 @@ class HarnessSettings(PriceSettings, GroupingSettings):
 
 
 def check_baseline(settings: HarnessSettings, modes: Sequence[str]) -> None:
-    """Before any long work. Whether a budget was probed shows only in the table."""
+    """Refuses an unknown mode before any long work. A budget is checked later, against the table's probes."""
     mode = (settings.baseline or "").removeprefix("fixed:").partition("@")[0]
     if settings.baseline is not None and mode not in modes:
         raise UserError(

@@ -7,9 +7,10 @@ import numpy as np
 
 from sys3.errors import UserError
 from sys3.grading.base import has_real_score
+from sys3.harness.formatting import table_text
 from sys3.harness.intervals import gain_over_best, p_value_over_best
 from sys3.harness.report import Gain
-from sys3.harness.splits import Splits, complete_only, with_traffic
+from sys3.harness.splits import Splits, with_every_mode, with_traffic
 from sys3.policies.router import Router
 from sys3.policies.table import Table
 from sys3.types import Outcome
@@ -23,7 +24,7 @@ class Admission(TypedDict):
     mode: str
     admitted: bool
     gain: float
-    """In utility over the modes admitted before it, or over all of them if it is not. A mean over the prices."""
+    """The utility that the mode adds to those admitted before it, averaged over the prices."""
     low: float
     high: float
 
@@ -36,14 +37,14 @@ def _table_without_test(outcomes: Sequence[Outcome], grouped: bool, notes: list[
     table, _ = with_traffic(Table.from_outcomes(kept), grouped, notes)
     if not any(task.question for task in table.tasks):
         notes.append("The table has no 'question' column, so a mode can earn its place only at some price.")
-    return complete_only(table, "problems", notes)
+    return with_every_mode(table, "problems", notes)
 
 
 def _expected_utilities(table: Table, prices: np.ndarray, folds: int, seed: int) -> np.ndarray:
-    """(prices, problems, modes), each by a router that has not seen the problem."""
+    """Predicted utilities, (prices, problems, modes). Each comes from a router that has not seen the problem."""
     expected, nothing = np.empty((len(prices), *table.counts.shape)), table.take([])
     router = Router(seed=seed)
-    for rows, train in Splits(table, nothing, nothing).folds(folds, seed):
+    for rows, train in Splits(test=table, train=nothing, validation=nothing).folds(folds, seed):
         router.fit(train, nothing, prices.tolist())
         expected[:, rows] = utility(*router.predict(table.take(rows).tasks), prices[:, None, None])
     return expected
@@ -63,6 +64,7 @@ def admit_modes(
     actual = utility(table.success, table.tokens, grid[:, None, None])
 
     def routed(modes: list[int]) -> np.ndarray:
+        """Each problem's utility if the router may pick only among these modes."""
         picks = expected[..., modes].argmax(axis=2, keepdims=True)
         return np.take_along_axis(actual[..., modes], picks, axis=2).mean(axis=(0, 2))
 
@@ -86,10 +88,12 @@ def admit_modes(
 
 
 def admission_text(lines: Sequence[Admission]) -> str:
-    width = max(len("mode"), *(len(line["mode"]) for line in lines))
-    rows = [f"{'mode':<{width}}  admitted  gain in utility"]
-    for line in lines:
-        gain = "{gain:+z.3f} ({low:+z.3f} to {high:+z.3f})".format(**line)
-        gain = "the best fixed mode" if line is lines[0] else gain
-        rows.append(f"{line['mode']:<{width}}  {'yes' if line['admitted'] else 'no':<8}  {gain}")
-    return "\n".join(rows)
+    gain = "{gain:+z.3f} ({low:+z.3f} to {high:+z.3f})"
+    return table_text(
+        {
+            "mode": line["mode"],
+            "admitted": "yes" if line["admitted"] else "no",
+            "gain in utility": gain.format(**line) if index else "the best fixed mode",
+        }
+        for index, line in enumerate(lines)
+    )

@@ -28,14 +28,15 @@ from sys3.policies.registry import MAX_WORKLOADS
 from sys3.policies.table import PerWorkload, rows_by
 
 MIN_PROBLEMS_TO_GIVE_UP = 100
-"""On fewer, a choice that fails says more about the choosing than about the options."""
+"""If the choice was made on fewer problems, its failure does not show that every option would fail."""
 MIN_PROBLEMS_TO_ESTIMATE = 30
 SMALLEST_SLACK, LARGEST_SLACK = 0.005, 0.05
+"""Bounds on the distance from the allowed drop that further problems are meant to resolve."""
 USUAL_SPREAD = 0.4
 """The standard deviation of a problem's change, where two options disagree on one problem in six."""
 OTHER_WORKLOADS = "(smaller workloads)"
 NAMED_WORKLOADS = 5
-"""The most that a sentence names."""
+"""A sentence names at most so many workloads."""
 _SUBJECTS = {
     "router": "a router",
     "router:hidden": "a router on the model's hidden state",
@@ -46,6 +47,7 @@ _SUBJECTS = {
 
 
 def _usage(result: Result, rows: np.ndarray, usd_per_million: float | None) -> Usage:
+    """The means at `rows`, and quantiles of reply length in which a sample weighs as often as it would be served."""
     replies = result.replies or result.table
     problem_of = replies.cells // len(replies.modes)
     if result.replies:
@@ -77,7 +79,18 @@ def _listed(workloads: list[Workload]) -> str:
 
 
 class Decision:
-    """`chosen` is the result of the chosen option, or of the baseline where nothing was chosen."""
+    """Tests the chosen option on the held-out problems. If nothing was chosen, `chosen` is the baseline's result."""
+
+    rows: np.ndarray
+    """The test problems that had no part in the choice, as rows of `chosen.table`."""
+    broken: list[Workload]
+    """The workloads on which the option is shown to lose too much."""
+    fails: bool
+    """The option is shown to save too little or to lose too much. It may neither fail nor hold."""
+    passed_over: CountedComparison | None
+    """The trained model against the baseline, if another option was chosen."""
+    chose_badly: bool
+    """The trained model that was passed over holds, and the chosen option does not."""
 
     def __init__(self, setup: Setup, choice: Choice, chosen: Result) -> None:
         self.setup, self.choice, self.chosen = setup, choice, chosen
@@ -98,6 +111,7 @@ class Decision:
 
     def _point(self, policy: str, rows: np.ndarray, tail: float = TAIL) -> OperatingPoint:
         baseline, compared = self.choice.baseline, self.chosen.against(self.choice.baseline, rows, tail)
+        # The baseline against itself has no uncertainty.
         if policy == f"fixed:{baseline}" and not compared["accuracy_change"]["mean"]:
             compared["accuracy_change"] = Interval(mean=0.0, low=0.0, high=0.0)
         price = None if policy.startswith("fixed:") else self.chosen.price
@@ -113,7 +127,7 @@ class Decision:
         return self._point(f"fixed:{setting}", rows, tail)
 
     def _workloads(self) -> Iterator[Workload]:
-        """The largest first. Those past MAX_WORKLOADS count as one."""
+        """The option on each workload, the largest first. Workloads past MAX_WORKLOADS are merged into one."""
         tasks = self.setup.splits.all_tasks or self.setup.splits.test.tasks
         counts, members = request_counts(tasks, []), rows_by(task.workload for task in tasks)
         largest = sorted(members, key=lambda name: -counts[members[name]].sum())
@@ -187,7 +201,7 @@ class Decision:
         return text
 
     def _firm_advice(self) -> tuple[Advice, str] | None:
-        """None if there are too few problems to tell."""
+        """The kind of advice and its text, or None if there are too few problems to tell."""
         choice, loss = self.choice, f"loses more than {self._limit}"
         if choice.option is None:
             return "change_nothing", "Change nothing: what you run is already about the cheapest choice."

@@ -15,11 +15,10 @@ from sys3.core.progress import warn
 from sys3.core.thinking import split_thinking
 from sys3.grading.base import NOT_JUDGED, has_real_score
 from sys3.harness import intervals
-from sys3.harness.formatting import change_text, percent, saving_text, shortened
+from sys3.harness.formatting import change_text, percent, print_table, saving_text, say, shortened
 from sys3.harness.intervals import MIN_SAVING
 from sys3.harness.report import Comparison, Interval, OperatingPoint
-from sys3.harness.splits import complete_only, with_traffic
-from sys3.harness.tables import print_table, say
+from sys3.harness.splits import with_every_mode, with_traffic
 from sys3.labels.rules import PromptCharge
 from sys3.policies.table import Table, rows_by
 from sys3.types import Ending, Outcome
@@ -29,11 +28,11 @@ RISK = 0.05
 LOWEST_USABLE_SCORE = 0.25
 """Where the served model itself scores less, a broken setting would score about as well."""
 THINKING_WORTH_TRAINING = 0.2
-"""The share of the remaining bill that thinking must take."""
+"""Training is advised only if thinking takes this share of the remaining bill."""
 REQUESTS_TO_TRAIN_ON = 500
 TEXT_WIDTH = 100
 _TASK_SHOWN = {"agreement": "answer", NOT_JUDGED: "judge"}
-"""The tasks behind these two ways of comparing replies."""
+"""The task to show for replies that were compared by agreement, or could not be judged."""
 
 
 class Trial(TypedDict):
@@ -67,7 +66,7 @@ class WorkloadAudit(TypedDict):
     cut_off_share: float
     settings: dict[str, Trial]
     setting: str
-    """The one to use."""
+    """The setting to use."""
     thinking_left: float
     """Thinking tokens per request in that setting."""
     operating_point: OperatingPoint | None
@@ -78,7 +77,7 @@ class AuditReport(TypedDict):
     workloads: list[WorkloadAudit]
     share_of_bill_saved: float
     thinking_share_left: float
-    """Of the bill that is left, in the workloads that could be judged."""
+    """The share of the remaining bill that is thinking in workloads that could be judged."""
     worth_training: bool
     training_advice: str
 
@@ -99,7 +98,11 @@ def _means(table: Table, value: Callable[[Outcome], float]) -> dict[str, float]:
 def _trial(
     table: Table, judged: Table | None, mode: str, tokens: float, drop: float, cut_off: float
 ) -> Trial:
-    """The first mode is the baseline. Its share `cut_off` of replies might have been right with more room."""
+    """Tests `mode` against the table's first mode, which is the baseline.
+
+    `cut_off` is the share of the baseline's replies that the audit's cap cut off. They might have been right, so
+    that share is taken off the allowed drop.
+    """
     column, limit = table.modes.index(mode), drop - cut_off
     saved = intervals.share_saved(table.tokens[:, column], table.tokens[:, 0], table.traffic)
     trial = Trial(
@@ -136,7 +139,7 @@ def _audit_workload(
     charge, notes = PromptCharge(rows, settings.prompt_token_weight), list[str]()
     table = Table.from_outcomes(rows, [mode.name for mode in modes], charge)
     table, _ = with_traffic(table, settings.group_by_template is not False, notes)
-    table = complete_only(table, "requests of a workload", notes)
+    table = with_every_mode(table, "requests of a workload", notes)
     for text in notes:
         warn(text)
     is_judged = np.array([has_real_score(task.columns) for task in table.tasks])

@@ -1,4 +1,7 @@
-"""Picks the one policy and price to score against the user's baseline. No scored problem has a say."""
+"""Chooses the one policy and price that the report tests against the user's baseline.
+
+The choice is made on other problems than the test, so that trying many options cannot flatter the result.
+"""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,7 +14,7 @@ from scipy import special
 from sys3.config.stages import STAGES
 from sys3.harness.intervals import MIN_SAVING, Z, loses_too_much, share_saved, standard_error, workload_tail
 from sys3.harness.report import Interval, Kind
-from sys3.harness.results import Result, Setup, run_entrant
+from sys3.harness.results import Result, Setup, run_policy
 from sys3.harness.splits import Splits
 from sys3.policies.registry import MAX_WORKLOADS
 from sys3.policies.stopping import Rule, fixed_index
@@ -23,9 +26,9 @@ ALIKE = 0.02
 CAUTION = 2
 """An option is worth its saving times its chance of holding on the test problems, to this power."""
 BASELINE_COSTS = np.geomspace(0.005, 2, 24)
-"""What the baseline's tokens cost, in right answers, at the further prices that are tried."""
+"""Prices are also tried at which the baseline's mean reply costs so many right answers."""
 EFFORT: dict[Kind, float] = {"fixed": 0, "policy": 2, "rule": 2, "checkpoint": 3}
-"""How hard each kind of option is to deploy. A setting for each workload has 1."""
+"""How hard each kind of option is to deploy. A setting for each workload has an effort of 1."""
 
 
 @dataclass(frozen=True)
@@ -37,8 +40,9 @@ class Option:
     price: float
     saved: Interval
     change: float
-    """The mean change in accuracy. `variance` is the variance of one problem's change."""
+    """The mean change in accuracy."""
     variance: float
+    """The variance of one problem's change in accuracy."""
     problems: float
     """The effective number of independent problems."""
     breaks_a_workload: bool = False
@@ -73,7 +77,7 @@ class Choice(NamedTuple):
     split: str
     """The split that those problems are from, as a message names it."""
     all_ruled_out: bool
-    """Those problems already show that every option loses too much accuracy."""
+    """The problems that made the choice already show that every option loses too much accuracy."""
     model: Result | None
     """The trained model at its best price, whether or not it was chosen."""
     model_ids: set[str]
@@ -92,15 +96,17 @@ def _choosing_splits(splits: Splits, has_model: bool, has_figures: bool, seed: i
     """Splits whose `test` makes the choice: the validation problems, or a third of the training or test problems."""
     train, validation = splits.train, splits.validation.take(splits.validation.has_every_mode)
     if len(validation) and (has_figures if has_model else len(validation) >= MIN_VALIDATION_PROBLEMS):
-        return Splits(validation, train, splits.validation)
+        return Splits(test=validation, train=train, validation=splits.validation)
     # Adaptive collection completes only the hard training problems.
     if not has_model and train.has_every_mode.all() and len(train) >= len(splits.test) / 2:
-        return Splits(*_third_and_rest(train, seed), splits.validation)
+        third, rest = _third_and_rest(train, seed)
+        return Splits(test=third, train=rest, validation=splits.validation)
     third, rest = _third_and_rest(splits.test, seed)
-    return Splits(third, train if len(train) else rest, splits.validation)
+    return Splits(test=third, train=train if len(train) else rest, validation=splits.validation)
 
 
-def _measured(result: Result, baseline: str, drop: float, rows: np.ndarray) -> Option:
+def _measured_option(result: Result, baseline: str, drop: float, rows: np.ndarray) -> Option:
+    """An option from a result on the problems at `rows`."""
     compared, traffic = result.against(baseline, rows), result.table.traffic[rows]
     size = traffic.effective_size
     variance = standard_error(result.accuracy_changes(baseline)[rows], traffic) ** 2 * size
@@ -111,7 +117,7 @@ def _measured(result: Result, baseline: str, drop: float, rows: np.ndarray) -> O
     return Option(result.name, result.kind, result.price, saved, change, variance, size, breaks)
 
 
-def _logged(name: str, row: Mapping[str, Any], table: Table, baseline: str) -> Option:
+def _logged_option(name: str, row: Mapping[str, Any], table: Table, baseline: str) -> Option:
     """An option from training's validation log, which holds only means.
 
     The variance assumes one reply a problem, with a correlation of 0.5 to the baseline's score.
@@ -126,20 +132,20 @@ def _logged(name: str, row: Mapping[str, Any], table: Table, baseline: str) -> O
 def _simplest_of_the_best(options: Sequence[Option], drop: float, scored: float) -> Option:
     """Of the options that noise cannot tell from the best one, the simplest to deploy."""
 
-    def worth(option: Option, doubt: float = 0) -> float:
-        return math.log(option.saved["mean"] + doubt) + CAUTION * option.log_chance(drop, scored)
+    def worth(option: Option, margin: float = 0) -> float:
+        return math.log(option.saved["mean"] + margin) + CAUTION * option.log_chance(drop, scored)
 
     options = [option for option in options if not option.breaks_a_workload] or options
     best = max(options, key=worth)
-    doubt = max(ALIKE, best.saved["mean"] - best.saved["low"])
-    alike = [option for option in options if worth(option, doubt) >= worth(best)]
+    margin = max(ALIKE, best.saved["mean"] - best.saved["low"])
+    alike = [option for option in options if worth(option, margin) >= worth(best)]
     most_accurate = max(alike, key=lambda option: option.change)
     alike = [option for option in alike if not option.is_less_accurate_than(most_accurate)]
     return max(alike, key=lambda option: (-option.effort, worth(option)))
 
 
 def _untrained_results(setup: Setup, choosing: Splits, baseline: str) -> Iterator[Result]:
-    """What could be shipped with no training. A fit that serves any price is tried at further prices too."""
+    """The results of all that could be shipped with no training. A policy that serves any price is tried at many."""
     table, splits = choosing.scored, setup.splits
     yield from (Result.of_fixed(table, 0, mode) for mode in table.modes if mode in splits.scored.modes)
     if setup.table_of != "base":
@@ -147,16 +153,17 @@ def _untrained_results(setup: Setup, choosing: Splits, baseline: str) -> Iterato
     further = BASELINE_COSTS / max(table.tokens[:, table.modes.index(baseline)].mean(), 1)
     finer = [*setup.prices, *sorted({float(f"{price:.2g}") for price in further} - set(setup.prices))]
     on_validation = table.ids <= splits.validation.ids
-    for entrant in setup.entrants:
-        if isinstance(entrant, Rule):
-            is_tried = bool(entrant.usable_modes(choosing.test))
-        else:
-            # A bandit has no one price to ship, and a policy of the user's is asked only about whole splits.
-            can_ship = not entrant.privileged and not isinstance(entrant, OnlinePolicy)
-            is_tried = can_ship and (entrant.any_price or on_validation)
-        if is_tried:
-            prices = finer if entrant.any_price else setup.prices
-            yield from run_entrant(entrant, choosing, prices, setup.settings)
+    for policy in setup.policies:
+        if isinstance(policy, Rule):
+            if policy.usable_modes(choosing.test):
+                yield from run_policy(policy, choosing, finer, setup.settings)
+        elif policy.privileged or isinstance(policy, OnlinePolicy):
+            continue  # One reads the gold answer, and the other has no fixed behaviour to ship.
+        elif policy.any_price:
+            yield from run_policy(policy, choosing, finer, setup.settings)
+        elif on_validation:
+            # A user's policy is asked only about whole splits, and at the report's prices.
+            yield from run_policy(policy, choosing, setup.prices, setup.settings)
 
 
 def _model_evidence(setup: Setup, trained: Sequence[Result]) -> tuple[dict[float, Result], dict[float, Any]]:
@@ -171,35 +178,36 @@ def _model_evidence(setup: Setup, trained: Sequence[Result]) -> tuple[dict[float
 
 
 def choose(setup: Setup, trained: Sequence[Result]) -> Choice:
-    """`trained` has the results of the checkpoints."""
+    """Chooses among the fixed modes, the policies and the trained model. `trained` has the checkpoints' results."""
     test, settings, drop = setup.splits.scored, setup.settings, setup.settings.max_accuracy_drop
     servable, figures = _model_evidence(setup, trained)
     choosing = _choosing_splits(setup.splits, bool(servable), bool(figures), settings.seed)
-    table, taken = choosing.scored, choosing.test.ids & test.ids
+    table, choosing_ids = choosing.scored, choosing.test.ids & test.ids
     if settings.baseline is None:
         baseline = table.modes[choosing.test.traffic.mean(choosing.test.success).argmax()]
     else:
         baseline = test.modes[fixed_index(test, settings.baseline, "the baseline")]
-    # A budget that none of these traces reached leaves their mode as it is.
-    rival = baseline if baseline in table.modes else test.budgets[baseline].mode
+    # If no trace in `table` is as long as the baseline's budget, that budget equals its uncut mode.
+    baseline_column = baseline if baseline in table.modes else test.budgets[baseline].mode
 
-    untrained = _untrained_results(setup, choosing, rival)
-    options = [_measured(result, rival, drop, np.arange(len(table))) for result in untrained]
+    untrained = _untrained_results(setup, choosing, baseline_column)
+    options = [_measured_option(result, baseline_column, drop, np.arange(len(table))) for result in untrained]
     for price, result in servable.items():
-        if not taken and price in figures:
-            options.append(_logged(result.name, figures[price], table, rival))
-        elif 0 < len(rows := result.table.rows_of(taken)) < len(result.table):
-            options.append(_measured(result, baseline, drop, rows))
+        if not choosing_ids and price in figures:
+            options.append(_logged_option(result.name, figures[price], table, baseline_column))
+        elif 0 < len(rows := result.table.rows_of(choosing_ids)) < len(result.table):
+            options.append(_measured_option(result, baseline, drop, rows))
     options = [option for option in options if option.saved["mean"] >= MIN_SAVING]
     of_model = [option for option in options if option.kind == "checkpoint"]
-    scored_ids = test.ids - taken or test.ids
+    scored_ids = test.ids - choosing_ids or test.ids
     size = test.traffic[test.rows_of(scored_ids)].effective_size
+    other_split = "validation" if table.ids <= setup.splits.validation.ids else "training"
     return Choice(
         baseline=baseline,
         option=_simplest_of_the_best(options, drop, size) if options else None,
         scored_ids=scored_ids,
         problems=len(table),
-        split="test" if taken else "validation" if table.ids <= setup.splits.validation.ids else "training",
+        split="test" if choosing_ids else other_split,
         all_ruled_out=all(option.change + Z * option.error(option.problems) < -drop for option in options),
         model=servable[_simplest_of_the_best(of_model, drop, size).price] if of_model else None,
         model_ids=scored_ids if len(servable) > 1 else test.ids,

@@ -10,10 +10,18 @@ import numpy as np
 
 from sys3.core.storage import fingerprint, read_json, read_jsonl, write_jsonl
 from sys3.errors import UserError
-from sys3.harness.formatting import change_text, effect_text, gain_text, gain_word, percent, saving_text
+from sys3.harness.formatting import (
+    change_text,
+    effect_text,
+    gain_text,
+    gain_word,
+    percent,
+    print_table,
+    saving_text,
+    say,
+)
 from sys3.harness.intervals import gain_over_best, paired_change, share_saved
 from sys3.harness.report import STOCK, Comparison, Gain
-from sys3.harness.tables import print_table, say
 from sys3.policies.table import Traffic
 from sys3.problems.entries import whole_chat
 from sys3.problems.likeness import near_copies
@@ -22,11 +30,11 @@ from sys3.utility import utility
 
 PER_PROBLEM_FILE = "per_problem.jsonl"
 PREVIOUS = "previous"
-"""The name there of the trained model that a run started from."""
+"""The name in that file of the trained model that a run started from."""
 
 
 def problem_key(asked: Outcome | Problem) -> str:
-    """The problem's text, since two runs may number their problems differently."""
+    """Identifies a problem by its text, since two runs may number their problems differently."""
     return fingerprint(asked.question or asked.id, asked.answer)
 
 
@@ -114,7 +122,7 @@ class Paired(Comparison):
 def _paired(
     first: ScoredModel, second: ScoredModel, prices: tuple[float, float], among: Collection[str] | None = None
 ) -> Paired | None:
-    """On the problems that both answered, if there are any."""
+    """The two models on the problems that both answered, or None if there are none."""
     before, after = first.by_price[prices[0]], second.by_price[prices[1]]
     if not (keys := sorted(before.keys() & after.keys() & set(among or after))):
         return None
@@ -135,7 +143,7 @@ def _paired(
 
 
 def compare(first: ScoredModel, second: ScoredModel) -> list[Paired]:
-    """Each at its own headline price, then both at every other price that they share."""
+    """Compares the models each at its own headline price, and then both at every other price that they share."""
     shared = [(price, price) for price in sorted(first.by_price.keys() & second.by_price.keys())]
     pairs = dict.fromkeys([(first.headline_price, second.headline_price), *shared])
     rows = [row for prices in pairs if (row := _paired(first, second, prices))]
@@ -148,7 +156,7 @@ def compare(first: ScoredModel, second: ScoredModel) -> list[Paired]:
 
 
 def compare_by_source(first: ScoredModel, second: ScoredModel) -> dict[str, Paired]:
-    """At the second's headline price, if both were scored at it."""
+    """Compares each source at the second model's headline price, or else each model at its own."""
     price = second.headline_price
     prices = price if price in first.by_price else first.headline_price, price
     parts = {source: _paired(first, second, prices, keys) for source, keys in sorted(second.sources.items())}

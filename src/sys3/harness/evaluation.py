@@ -16,7 +16,7 @@ from sys3.harness.advice import Decision
 from sys3.harness.choosing import choose
 from sys3.harness.intervals import detectable_gain
 from sys3.harness.report import STOCK, Bracket, Conclusion, Power, PriceReport, Report, SourceSummary, TableOf
-from sys3.harness.results import Result, Setup, orders_within, run_checkpoint, run_entrant, stream_orders
+from sys3.harness.results import Result, Setup, orders_within, run_checkpoint, run_policy, stream_orders
 from sys3.harness.saving import Saver
 from sys3.harness.scores import changed_replies, costliest_mistakes
 from sys3.harness.splits import split_outcomes
@@ -30,7 +30,7 @@ MAX_PRICE = 1e6
 MAX_SOURCES = 50
 
 Results = Mapping[str, Result]
-"""Those at one price, by name, in the order of the report."""
+"""The results at one price, by name, in the order of the report."""
 
 
 def evaluate(
@@ -55,11 +55,11 @@ def evaluate(
     plans = {mode.name: [step.name for step in mode.steps] for mode in modes}
     named = build_policies(settings.policies, settings.seed, plans, saver.states if saver else None)
     splits = split_outcomes(outcomes, settings)
-    entrants = suited_to(splits.test, [*named, *policies], settings)
+    scored = suited_to(splits.test, [*named, *policies], settings)
     grid, headline = price_grid([outcome for outcome in outcomes if has_real_score(outcome.extra)], settings)
     prices = sorted({*grid, headline, *(price for checkpoint in checkpoints for price in checkpoint.free)})
     setup = Setup(
-        splits, entrants, prices, headline, settings, checkpoints, progress, gpu_hours, table_of, shipped
+        splits, scored, prices, headline, settings, checkpoints, progress, gpu_hours, table_of, shipped
     )
     report = build_report(setup)
     if saver:
@@ -112,7 +112,7 @@ def _check(setup: Setup) -> None:
     for name in setup.settings.policies:
         if name.startswith("fixed:"):
             fixed_index(test, name, "the policy")
-    names = [*(each.name for each in setup.entrants), *(each.name for each in setup.checkpoints)]
+    names = [*(each.name for each in setup.policies), *(each.name for each in setup.checkpoints)]
     name, count = Counter(["random_mix", *(f"fixed:{mode}" for mode in test.modes), *names]).most_common(1)[0]
     if count > 1:
         raise UserError(f"two policies or checkpoints are named '{name}'.")
@@ -131,10 +131,10 @@ def _run_and_choose(setup: Setup, notes: list[str]) -> tuple[Mapping[float, Resu
     ]
     choice = choose(setup, trained)
     option, results = choice.option, list[Result]()
-    for entrant in setup.entrants:
+    for policy in setup.policies:
         # The chosen price may be none of the report's.
-        further = {option.price} if option and option.policy == entrant.name else set()
-        results += run_entrant(entrant, setup.splits, sorted({*setup.prices, *further}), setup.settings)
+        further = {option.price} if option and option.policy == policy.name else set()
+        results += run_policy(policy, setup.splits, sorted({*setup.prices, *further}), setup.settings)
     results += trained
     if option and option.kind != "fixed":
         chosen = next(each for each in results if (each.name, each.price) == (option.policy, option.price))
@@ -148,7 +148,7 @@ def _run_and_choose(setup: Setup, notes: list[str]) -> tuple[Mapping[float, Resu
 def _verdicts(
     setup: Setup, results: Mapping[float, Results], modes: verdicts.Modes, notes: list[str]
 ) -> tuple[Conclusion, Conclusion | None]:
-    """On routing and on training, at the headline price."""
+    """The verdicts on routing and on training, at the headline price."""
     price, min_gain, top = setup.headline, setup.settings.min_gain, results[setup.headline]
     claims = {at: verdicts.routing_claims(each, setup.table_of) for at, each in results.items()}
     routing = verdicts.routing_verdict(claims.pop(price), setup.splits.scored, price, min_gain)
@@ -181,7 +181,7 @@ def _source_summaries(test: Table, notes: list[str]) -> dict[str, SourceSummary]
 
 
 def _featured(results: Results) -> list[Result]:
-    """The order in which one is picked as the report's example. It goes by name, never by score."""
+    """The results in order of preference as the report's example. The order goes by name, never by score."""
     trained = [each for each in reversed(list(results.values())) if each.kind == "checkpoint"]
     untrained = [each for each in results.values() if each.kind in ("policy", "rule")]
     return trained + sorted(untrained, key=lambda each: each.name != "router")

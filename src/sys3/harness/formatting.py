@@ -1,10 +1,20 @@
-"""How figures are written, in the terminal and on the page."""
+"""Writes figures as text, and prints text and tables to the terminal."""
 
-from collections.abc import Mapping
+import re
+import sys
+from collections.abc import Iterable, Mapping
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
 
 from sys3.harness.report import Bracket, Comparison, Gain, Interval
 
 LONGEST_LABEL = 60
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+
+Row = Mapping[str, str]
+"""One row of a table: its cells, by the titles of their columns."""
 
 
 def percent(share: float | None, digits: int = 0) -> str:
@@ -57,3 +67,32 @@ def shortened(name: str) -> str:
     """The start of a text, on one line. A workload may be named by its whole system prompt."""
     line = " ".join(name.split())
     return line if len(line) <= LONGEST_LABEL else f"{line[: LONGEST_LABEL - 1]}…"
+
+
+def _printable(text: str) -> str:
+    """Replaces control codes, and any character that standard output cannot encode."""
+    encoding = sys.stdout.encoding or "utf-8"
+    return _UNPRINTABLE.sub("\ufffd", text).encode(encoding, errors="replace").decode(encoding)
+
+
+def say(text: str = "") -> None:
+    """Prints one line, which may hold text from a user's data."""
+    print(_printable(text))
+
+
+def table_text(rows: Iterable[Row]) -> str:
+    """Aligns the rows under their titles. Cells are never read as markup, and never cut to fit the terminal."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    rows = list(rows)
+    for index, title in enumerate(rows[0]):
+        table.add_column(_printable(title), justify="right" if index else "left", no_wrap=True)
+    for row in rows:
+        table.add_row(*map(_printable, row.values()))
+    console = Console(markup=False, emoji=False, highlight=False, color_system=None, width=10_000)
+    with console.capture() as captured:
+        console.print(table, end="")
+    return captured.get().rstrip("\n")
+
+
+def print_table(rows: Iterable[Row]) -> None:
+    print(table_text(rows))

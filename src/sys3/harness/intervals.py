@@ -93,7 +93,7 @@ def share_saved(
 
 
 def holds(comparison: Comparison, drop: float) -> bool:
-    """Whether, over its whole intervals, it saves tokens and stays within the allowed drop."""
+    """Whether, over its whole intervals, an option saves tokens and stays within the allowed drop."""
     return comparison["tokens_saved"]["low"] > 0 and comparison["accuracy_change"]["low"] >= -drop
 
 
@@ -140,6 +140,7 @@ def p_value_over_best(scored: np.ndarray, rivals: np.ndarray, traffic: Traffic |
 
 
 def detectable_gain(sd: float, problems: int, tests: int = 1) -> float:
+    """The smallest true gain that so many problems show with probability POWER."""
     return float(special.ndtri(1 - TAIL / tests) + special.ndtri(POWER)) * sd / math.sqrt(problems)
 
 

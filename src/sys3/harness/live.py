@@ -18,8 +18,7 @@ from sys3.engines.base import Engine
 from sys3.engines.http import HttpEngine
 from sys3.errors import UserError
 from sys3.grading.scorer import Scorer, load_scorer
-from sys3.harness.formatting import percent, shares_text
-from sys3.harness.tables import print_table, say
+from sys3.harness.formatting import percent, print_table, say, shares_text
 from sys3.policies.table import Task
 from sys3.policies.thompson import Thompson, checked_buckets
 from sys3.problems.sources import read_problems

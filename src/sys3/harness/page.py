@@ -22,7 +22,7 @@ from sys3.errors import UserError
 from sys3.harness import formatting, tables
 from sys3.harness.report import Report, Score, headline, measure
 from sys3.harness.scores import best_mix
-from sys3.harness.tables import is_budget, listed
+from sys3.harness.tables import is_budget, shown_scores
 
 INK, GREY = "#1c2330", "#8a93a3"
 POLICY_COLOURS = ("#e69f00", "#56b4e9", "#009e73", "#cc79a7", "#8c6d31", "#7f7f1f", "#17becf")
@@ -131,7 +131,7 @@ def _regret(report: Report) -> Figure:
     axes = _axes("problems seen", "cumulative regret")
     colours, dashes, lines = _colours(report), cycle(["--", ":", "-."]), {}
     entry = headline(report)
-    for name, score in listed(entry, report).items():
+    for name, score in shown_scores(entry, report).items():
         if score["kind"] == "mix":
             continue
         curve, colour = score["curve"], colours.get(name, INK if name == entry["best_fixed"] else GREY)
@@ -221,10 +221,6 @@ def render_page(report: Report) -> str:
         "shortened": formatting.shortened,
         "fixed": lambda value, digits=3: f"{value:z,.{digits}f}",
         "short": "{:g}".format,
-    }
-    environment.tests |= {
-        "good": lambda cell: isinstance(cell, tables.Good),
-        "bad": lambda cell: isinstance(cell, tables.Bad),
     }
     template, charts = environment.get_template("report.html.jinja"), page_charts(report)
     return template.render(

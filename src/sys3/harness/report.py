@@ -30,6 +30,8 @@ class Gain(Interval):
 
 
 class Bracket(TypedDict):
+    """Bounds on the oracle. `low` is None where a problem has one sample in each mode."""
+
     low: float | None
     high: float
 
@@ -91,6 +93,8 @@ class SourceSummary(TypedDict):
 
 
 class Score(SourceScore):
+    """One policy, fixed mode or checkpoint at one price. docs/report.md defines the figures."""
+
     kind: Kind
     regret: float
     gap_closed: float | None
@@ -160,7 +164,7 @@ class Mistake(Example):
 
 
 class Comparison(TypedDict):
-    """Against the baseline on the same problems, as shares."""
+    """An option against the baseline on the same problems. Both figures are shares, so 0.01 is one point."""
 
     tokens_saved: Interval
     accuracy_change: Interval
@@ -171,6 +175,8 @@ class CountedComparison(Comparison):
 
 
 class OperatingPoint(Comparison):
+    """The chosen option on the held-out problems. It `holds` if it is shown to save tokens within the drop."""
+
     baseline: str
     policy: str
     price: float | None
@@ -181,12 +187,12 @@ class OperatingPoint(Comparison):
 class Workload(TypedDict):
     name: str
     requests: float
-    """In the real traffic."""
+    """How many real requests the workload's problems stand for."""
     task: str
     operating_point: OperatingPoint | None
     """The report's option on this workload alone. None where nothing could judge it, or none of it was scored."""
     problems: NotRequired[int]
-    """How many were scored."""
+    """How many of its problems were scored."""
     judged: NotRequired[bool]
 
 
@@ -211,7 +217,9 @@ class Recommendation(TypedDict):
     opening: str
     text: str
     problems: int
+    """How many held-out problems the option was scored on."""
     chosen_on: int
+    """How many other problems it was chosen on."""
     problems_needed: int | None
     baseline: Usage
     chosen: Usage
@@ -219,7 +227,7 @@ class Recommendation(TypedDict):
     break_even_requests: int | None
     sources: dict[str, Comparison]
     command: NotRequired[str]
-    """Serves what is recommended, where that needs no training."""
+    """The command that serves the recommended option, where that needs no training."""
     model_price: NotRequired[float | None]
     """The trained model's best price on validation problems, even where something simpler is recommended."""
     passed_over: NotRequired[CountedComparison | None]

@@ -12,9 +12,9 @@ from sys3.config.harness import HarnessSettings
 from sys3.errors import UserError
 from sys3.harness.intervals import TAIL, gain_over_best, paired_change, share_saved
 from sys3.harness.report import STOCK, Comparison, Gain, Kind, TableOf
-from sys3.harness.splits import Splits, complete_only
+from sys3.harness.splits import Splits, with_every_mode
 from sys3.labels.rules import PromptCharge
-from sys3.policies.registry import Entrant
+from sys3.policies.registry import AnyPolicy
 from sys3.policies.stopping import Rule
 from sys3.policies.table import SAMPLE_FIELDS, OnlinePolicy, Policy, Table, Task, table_of_samples
 from sys3.policies.thompson import Thompson, checked_buckets
@@ -23,6 +23,7 @@ from sys3.utility import utility
 
 ROUNDING_ERROR = 1e-9
 MAX_REPLAYED = 20_000_000
+"""The limit on problems × orders of arrival, which bounds the memory that bandits take."""
 ALL_ROWS = slice(None)
 
 
@@ -31,9 +32,9 @@ class Setup:
     """Everything that a report is built from. `evaluate` describes the fields that are about training."""
 
     splits: Splits
-    entrants: Sequence[Entrant]
+    policies: Sequence[AnyPolicy]
     prices: Sequence[float]
-    """Ascending, and with the headline price among them."""
+    """Ascending. The headline price is among them."""
     headline: float
     settings: HarnessSettings
     checkpoints: Sequence[CheckpointOutcomes] = ()
@@ -51,16 +52,19 @@ class Setup:
 
 @dataclass(frozen=True)
 class Result:
+    """What one way of answering scores and spends on each test problem, at one price."""
+
     name: str
     kind: Kind
     table: Table
-    """Its problems, and the fixed modes and budgets that it is measured against."""
+    """The problems that were answered, with the fixed modes and budgets that the result is measured against."""
     price: float
     shares: np.ndarray
-    """(problems, modes): how often it used each. A reply in none of the table's modes is in no column."""
+    """(problems, modes): how often each column of `table` was used. A reply in another mode is in no column."""
     success: np.ndarray
-    """The mean on each problem, as is `tokens`."""
+    """The mean score on each problem."""
     tokens: np.ndarray
+    """The mean tokens on each problem."""
     choices: np.ndarray | None = None
     """(runs, problems): the column that a policy chose. A bandit has one run for each order of arrival."""
     replies: Table | None = None
@@ -106,9 +110,14 @@ class Result:
         return utility(self.success, self.tokens, self.price)
 
     @property
-    def rivals(self) -> np.ndarray:
+    def fixed_utilities(self) -> np.ndarray:
         """(problems, modes): the utility of each fixed mode and budget."""
         return self.table.utility(self.price)
+
+    @property
+    def oracle_utilities(self) -> np.ndarray:
+        """The utility of each problem's best mode in hindsight."""
+        return self.fixed_utilities.max(axis=1)
 
     @property
     def best_fixed(self) -> str:
@@ -116,10 +125,10 @@ class Result:
 
     @cached_property
     def gain(self) -> Gain:
-        return gain_over_best(self.utilities, self.rivals, self.table.traffic)
+        return gain_over_best(self.utilities, self.fixed_utilities, self.table.traffic)
 
     @property
-    def mode_shares(self) -> np.ndarray:
+    def shares_by_mode(self) -> np.ndarray:
         """(problems, sampled modes): a budget counts as the mode that it is cut from."""
         sampled = self.table.sampled_modes
         origins = [*sampled, *(budget.mode for budget in self.table.budgets.values())]
@@ -131,7 +140,7 @@ class Result:
 
     def mode_share(self, rows: Any = ALL_ROWS) -> dict[str, float]:
         """How often each mode was used. A mode that the table lacks is listed only if it was used."""
-        modes, shares = self.table.sampled_modes, self.mode_shares
+        modes, shares = self.table.sampled_modes, self.shares_by_mode
         if self.replies:
             modes, shares = self.replies.modes, self.replies.sample_shares
         means = zip(modes, self.table.traffic[rows].mean(shares[rows]).tolist(), strict=True)
@@ -141,7 +150,7 @@ class Result:
         return self.success - self.table.success[:, self.table.modes.index(baseline)]
 
     def against(self, baseline: str, rows: Any, tail: float = TAIL) -> Comparison:
-        """What it saves and loses against a fixed mode or budget, on the problems at `rows`."""
+        """The saving and the change in accuracy against a fixed mode or budget, on the problems at `rows`."""
         before, traffic = self.table.tokens[rows, self.table.modes.index(baseline)], self.table.traffic[rows]
         return Comparison(
             tokens_saved=share_saved(self.tokens[rows], before, traffic, tail),
@@ -205,15 +214,16 @@ def _choices(policy: Policy, table: Table, orders: np.ndarray, price: float, see
     return choices
 
 
-def _run_policy(
+def _run_mode_chooser(
     policy: Policy, splits: Splits, prices: Sequence[float], settings: HarnessSettings
 ) -> Iterator[Result]:
+    """Fits a copy of the policy on each fold, and scores its choices by the table's samples."""
     seen = splits.with_budgets() if policy.takes_budgets else splits
     folds, count = seen.folds(settings.folds, settings.seed), len(seen.test)
     if isinstance(policy, Thompson):
         checked_buckets(policy.features, seen.test.tasks)
         if not policy.warm:
-            # A cold bandit learns nothing beforehand, and must meet the stream in one piece.
+            # A cold bandit learns nothing beforehand, so it meets all problems as one stream, with no folds.
             folds = iter([(np.arange(count), seen.train)])
     orders = stream_orders(count, settings) if isinstance(policy, OnlinePolicy) else np.arange(count)[None]
     choices = np.empty((len(prices), *orders.shape), np.int16)
@@ -249,13 +259,13 @@ def _run_rule(
         yield Result.of_replies(rule.name, "rule", splits.scored, price, replies)
 
 
-def run_entrant(
-    entrant: Entrant, splits: Splits, prices: Sequence[float], settings: HarnessSettings
+def run_policy(
+    policy: AnyPolicy, splits: Splits, prices: Sequence[float], settings: HarnessSettings
 ) -> Iterator[Result]:
     """One result for each price. No problem is scored by a fit that has seen it."""
-    if isinstance(entrant, Rule):
-        return _run_rule(entrant, splits, prices, settings)
-    return _run_policy(entrant, splits, prices, settings)
+    if isinstance(policy, Rule):
+        return _run_rule(policy, splits, prices, settings)
+    return _run_mode_chooser(policy, splits, prices, settings)
 
 
 def _reply_table(
@@ -274,7 +284,10 @@ def _reply_table(
 
 
 def run_checkpoint(checkpoint: CheckpointOutcomes, splits: Splits, price: float, notes: list[str]) -> Result:
-    """Training changes how the model solves, so its choices are never scored on the base model's replies."""
+    """Scores a trained model's free replies, and its choices of mode on its own forced replies.
+
+    Training changes how the model solves, so its choices are never scored on the base model's replies.
+    """
     test, name, whose = splits.scored, checkpoint.name, f"of '{checkpoint.name}' at price {price:g}"
     modes = list(dict.fromkeys([*test.sampled_modes, *checkpoint.further_modes, NO_MODE]))
     free = _reply_table(checkpoint.free[price], test, modes, f"replies {whose}", splits.charge)
@@ -291,7 +304,7 @@ def run_checkpoint(checkpoint: CheckpointOutcomes, splits: Splits, price: float,
     used = {outcome.mode for outcome in (*outcomes, *free.samples["outcome"])}
     own = [mode for mode in test.sampled_modes if mode in used]
     forced = _reply_table(outcomes, result.table, own, f"forced replies {whose}", splits.charge)
-    forced = complete_only(forced, f"forced problems {whose}", notes)
+    forced = with_every_mode(forced, f"forced problems {whose}", notes)
     rows = free.rows_of(forced.ids)
     shares = result.shares[rows][:, np.isin(test.modes, own)]
     routing = Result.of_shares(name, "checkpoint", forced, price, shares)

@@ -38,7 +38,10 @@ def _longest_reply(mode: str, test: Table) -> int:
 
 
 class Saver:
-    """Fits are seeded, so the saved one is the one that was scored. Under cross-validation it learns from all folds."""
+    """Fits the routers and the stop rule again, and saves them.
+
+    Fits are seeded, so what is saved is what was scored. After cross-validation, the saved fit uses all folds.
+    """
 
     def __init__(self, solver: Solver, output_dir: Path) -> None:
         self.solver, self._folder = solver, output_dir / ROUTER_FOLDER
@@ -51,8 +54,8 @@ class Saver:
         for name, (mode, at) in splits.scored.budgets.items():
             fixed[f"fixed:{name}"] = StopRule(mode=mode, points=(at,), probe_tokens=rooms[mode])
 
-        routers = {each.name: _fit(each, setup) for each in setup.entrants if isinstance(each, Router)}
-        stop = next((each for each in setup.entrants if isinstance(each, Stop)), None)
+        routers = {each.name: _fit(each, setup) for each in setup.policies if isinstance(each, Router)}
+        stop = next((each for each in setup.policies if isinstance(each, Stop)), None)
         fitted = [*routers, *(["stop"] if stop else [])]
         is_saved, price = point["policy"] in (*fitted, *fixed), point["price"]
         if price is None or not (is_saved or price in setup.prices):

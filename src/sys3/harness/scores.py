@@ -65,7 +65,11 @@ def _random_halves(table: Table, leaders: np.ndarray, seed: int) -> np.ndarray:
 
 
 class Oracle:
-    """The best mode per problem. Hindsight overrates it; choosing on half the traces underrates it."""
+    """Brackets the utility of taking each problem's best mode.
+
+    The high end chooses and scores on the same samples, so it counts luck. The low end chooses on half of the
+    traces and scores on the other half, so it chooses less well than the truth would.
+    """
 
     def __init__(self, table: Table, seed: int) -> None:
         self.table, cells, leaders = table, table.cells, _trace_leaders(table)
@@ -104,21 +108,21 @@ def best_mix(accuracy: np.ndarray, tokens: np.ndarray, budget: float) -> np.ndar
     budget = max(budget, tokens.min())
     single = np.eye(len(tokens))
     mixes = list(single[tokens <= budget])
-    for cheap, dear in combinations(np.argsort(tokens), 2):
-        if tokens[cheap] < budget < tokens[dear]:
-            share = (budget - tokens[cheap]) / (tokens[dear] - tokens[cheap])
-            mixes.append((1 - share) * single[cheap] + share * single[dear])
+    for cheap, costly in combinations(np.argsort(tokens), 2):
+        if tokens[cheap] < budget < tokens[costly]:
+            share = (budget - tokens[cheap]) / (tokens[costly] - tokens[cheap])
+            mixes.append((1 - share) * single[cheap] + share * single[costly])
     return max(mixes, key=lambda mix: mix @ accuracy)
 
 
 def random_mix(table: Table, price: float, tokens: float) -> Result:
-    """The best that choosing blindly can do for so many tokens."""
+    """The most accurate random mix of fixed modes that spends at most so many tokens on average."""
     mix = best_mix(table.traffic.mean(table.success), table.traffic.mean(table.tokens), tokens)
     return Result.of_shares("random_mix", "mix", table, price, np.tile(mix, (len(table), 1)))
 
 
 def measure_of(table: Table) -> Measure:
-    """Agreement with the model's own majority is no accuracy, and neither is a mean that holds some."""
+    """What to call the scores. A problem with no gold answer is scored by agreement, which is not accuracy."""
     agreeing = [
         name.lower() == "agreement" or "compared_as" in task.columns
         for name, task in zip(table.column("task"), table.tasks, strict=True)
@@ -127,7 +131,7 @@ def measure_of(table: Table) -> Measure:
 
 
 def endings(outcomes: Iterable[Outcome]) -> Endings | None:
-    """Among the replies that say how they ended."""
+    """The share of each ending, among the replies that record one."""
     counts = Counter(ending_of(outcome.ending, outcome.finish_reason) for outcome in outcomes)
     finished, forced, cap = counts[Ending.FINISHED], counts[Ending.FORCED], counts[Ending.CAP]
     total = finished + forced + cap
@@ -153,21 +157,22 @@ def mode_summaries(table: Table) -> dict[str, ModeSummary]:
 
 
 def _gap_closed(result: Result) -> float | None:
-    gap = result.mean(result.rivals.max(axis=1)) - result.table.traffic.mean(result.rivals).max()
+    """The result's gain over the best fixed mode, as a share of the oracle's gain."""
+    gap = result.mean(result.oracle_utilities) - result.table.traffic.mean(result.fixed_utilities).max()
     return float(result.gain["mean"] / gap) if gap > ROUNDING_ERROR else None
 
 
 def _chosen_against_best(result: Result) -> dict[str, dict[str, float]]:
     modes, weights = result.table.sampled_modes, result.table.traffic.weights
     best = Result.in_hindsight(result.table, result.price)
-    joint = result.mode_shares.T * (weights / weights.sum()) @ best.mode_shares
+    joint = result.shares_by_mode.T * (weights / weights.sum()) @ best.shares_by_mode
     return {mode: dict(zip(modes, row, strict=True)) for mode, row in zip(modes, joint.tolist(), strict=True)}
 
 
 def _curve(result: Result, orders: np.ndarray) -> Curve:
-    rivals, rows = result.rivals, np.arange(len(result.table))
-    utilities = result.utilities if result.choices is None else rivals[rows, result.choices]
-    regret = rivals.max(axis=1) - utilities
+    fixed, rows = result.fixed_utilities, np.arange(len(result.table))
+    utilities = result.utilities if result.choices is None else fixed[rows, result.choices]
+    regret = result.oracle_utilities - utilities
     running = np.take_along_axis(np.broadcast_to(regret, orders.shape), orders, axis=1).cumsum(axis=1)
     counts = np.unique(np.linspace(0, len(rows), CURVE_POINTS + 1).round().astype(int))[1:]
     points = running[:, counts - 1]
@@ -176,7 +181,7 @@ def _curve(result: Result, orders: np.ndarray) -> Curve:
 
 
 def _by_source(result: Result) -> dict[str, SourceScore]:
-    utilities, rival = result.utilities, result.rivals[:, [result.table.best_fixed(result.price)]]
+    utilities, rival = result.utilities, result.fixed_utilities[:, [result.table.best_fixed(result.price)]]
     return {
         source: SourceScore(
             problems=len(rows),
@@ -196,7 +201,7 @@ def score(result: Result, orders: np.ndarray, by_source: bool) -> Score:
         accuracy=result.mean(result.success),
         tokens=result.mean(result.tokens),
         utility=result.mean(result.utilities),
-        regret=result.mean(result.rivals.max(axis=1) - result.utilities),
+        regret=result.mean(result.oracle_utilities - result.utilities),
         gain=result.gain,
         gap_closed=_gap_closed(result),
         mode_share=result.mode_share(),
@@ -227,7 +232,7 @@ def score(result: Result, orders: np.ndarray, by_source: bool) -> Score:
 
 
 def _paired_gain(later: Result, earlier: Result) -> Gain | None:
-    """On the problems that both answered, if there are any."""
+    """The gain of `later` on the problems that both answered, or None if there are none."""
     if not (shared := later.table.ids & earlier.table.ids):
         return None
     rows, before = later.table.rows_of(shared), earlier.utilities[earlier.table.rows_of(shared)]
@@ -271,7 +276,7 @@ def levers(test: Table, price: float, results: Mapping[str, Result], shipped: st
     yield from _stage_levers(results)
     if model := results.get(shipped or ""):
         if routing := model.routing:
-            own_best = routing.rivals[:, routing.table.best_fixed(price)]
+            own_best = routing.fixed_utilities[:, routing.table.best_fixed(price)]
             solver = gain_over_best(own_best, fixed[test.rows_of(routing.table.ids)], routing.table.traffic)
             yield Lever(lever="Training makes replies better or shorter", policy=model.name, gain=solver)
             yield Lever(lever="The trained model picks its mode", policy=model.name, gain=routing.gain)
@@ -333,9 +338,9 @@ def changed_replies(result: Result, baseline: str, rows: np.ndarray) -> list[Cha
 
 
 def costliest_mistakes(result: Result) -> list[Mistake]:
-    table, rivals = result.table, result.rivals
-    chosen, best = result.shares.argmax(axis=1), rivals.argmax(axis=1)
-    regret = (rivals.max(axis=1) - rivals[np.arange(len(table)), chosen]) * result.shares.any(axis=1)
+    table, fixed = result.table, result.fixed_utilities
+    chosen, best = result.shares.argmax(axis=1), fixed.argmax(axis=1)
+    regret = (result.oracle_utilities - fixed[np.arange(len(table)), chosen]) * result.shares.any(axis=1)
     return [
         Mistake(
             policy=result.name,

@@ -27,7 +27,7 @@ SUCCESS = np.array([[0.92, 0.95, 0.96], [0.59, 0.905, 0.96], [0.29, 0.565, 0.745
 MEAN_TOKENS = np.array([25.0, 158.0, 472.0])
 PRICE = 0.0005
 TOKEN_SHAPE = 16
-"""Of the gamma distribution of a reply's length: its spread is a quarter of its mean."""
+"""The shape of the gamma distribution of a reply's length. It makes the spread a quarter of the mean."""
 
 # Within each list the words are equally long, so that the `word` stream's questions are too.
 NAMES = ("Anna", "Binh", "Carl", "Dana", "Emil", "Hana", "Ivan", "Linh", "Minh", "Omar", "Rosa", "Tuan")
@@ -56,7 +56,7 @@ PLANS = [(*first, "draft", *["check"] * checks) for first in PREPARATIONS.values
 @dataclass(frozen=True)
 class Stream:
     modes: dict[str, Sequence[str]]
-    """With the steps of each that is a plan."""
+    """Each mode's steps. Only a plan has any."""
     difficulties: Sequence[str]
     shares: np.ndarray
     success: np.ndarray
@@ -153,8 +153,8 @@ def _with_true_means(table: Table, stream: Stream) -> Table:
 
 def simulate(settings: HarnessSettings, tasks: int = 2000, k: int = 8, signal: Signal = "length") -> Report:
     """Policies learn on one stream of `tasks` and are scored on another."""
-    told = Thompson("thompson:true_difficulty", "column:difficulty", seed=settings.seed)
-    told.privileged = True
+    informed = Thompson("thompson:true_difficulty", "column:difficulty", seed=settings.seed)
+    informed.privileged = True
     stream = STREAMS[signal]
     named = build_policies(settings.policies, settings.seed, stream.modes)
 
@@ -163,8 +163,8 @@ def simulate(settings: HarnessSettings, tasks: int = 2000, k: int = 8, signal: S
         Table.from_outcomes(draw_stream(tasks, k, signal, rng, name), list(stream.modes))
         for name in ("train", "task")
     )
-    policies = suited_to(test, [*named, told], settings)
-    splits = Splits(_with_true_means(test, stream), train, train.take([]))
+    policies = suited_to(test, [*named, informed], settings)
+    splits = Splits(test=_with_true_means(test, stream), train=train, validation=train.take([]))
     grid = sorted({PRICE} if settings.prices == "auto" else set(settings.prices))
     headline = grid[(len(grid) - 1) // 2] if settings.headline_price is None else settings.headline_price
     report = build_report(Setup(splits, policies, sorted({*grid, headline}), headline, settings))

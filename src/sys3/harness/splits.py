@@ -23,10 +23,12 @@ MAX_WEIGHT = 1e12
 
 @dataclass(frozen=True)
 class Splits:
+    """The problems to score, and those that a policy may learn from and tune on."""
+
     test: Table
-    """Every cell is present."""
+    """Each of these problems has a sample of every mode."""
     train: Table
-    """If it is empty, policies are cross-validated on `test`."""
+    """If this is empty, policies are cross-validated on `test`."""
     validation: Table
     notes: Sequence[str] = ()
     charge: PromptCharge = NO_CHARGE
@@ -43,12 +45,12 @@ class Splits:
         return with_budgets(self.test, probed_budgets(self.test))
 
     def with_budgets(self) -> "Splits":
-        """For a policy that chooses among budgets too."""
+        """The same splits with a column for each probed budget, for a policy that may choose one."""
         budgets = self.scored.budgets
         return Splits(self.scored, with_budgets(self.train, budgets), with_budgets(self.validation, budgets))
 
     def folds(self, count: int, seed: int) -> Iterator[tuple[np.ndarray, Table]]:
-        """Rows of `test` to score, each time with the table to learn from."""
+        """For each fold, the rows of `test` to score and the table to learn from. A training split makes one fold."""
         if len(self.train):
             yield np.arange(len(self.test)), self.train
             return
@@ -57,7 +59,7 @@ class Splits:
             yield np.flatnonzero(fold_of == fold), self.test.take(fold_of != fold)
 
 
-def complete_only(table: Table, what: str, notes: list[str]) -> Table:
+def with_every_mode(table: Table, what: str, notes: list[str]) -> Table:
     """The problems that have every mode. Comparisons are paired, so the others cannot be used."""
     if (complete := table.has_every_mode).all():
         return table
@@ -84,7 +86,7 @@ def request_counts(tasks: Sequence[Task], notes: list[str]) -> np.ndarray:
 
 
 def with_traffic(table: Table, grouped: bool, notes: list[str]) -> tuple[Table, np.ndarray]:
-    """Adds the problems' weights and families. The mask marks near-copies that still count as independent."""
+    """Returns the table with its problems' weights and families, and a mask of the near-copies left ungrouped."""
     chats = [f"{task.columns.get('history') or ''} {task.question}" for task in table.tasks]
     copies = near_copies(chats, [task.workload for task in table.tasks])
     families, ungrouped = copies.families, copies.is_standing
@@ -151,7 +153,7 @@ def split_outcomes(outcomes: Sequence[Outcome], settings: HarnessSettings) -> Sp
         raise UserError("no reply in the outcome table could be judged. Add gold answers, or name a judge.")
     table, ungrouped = with_traffic(table, settings.group_by_template is not False, notes)
     train, validation, test = _own_splits(outcomes, table, notes)
-    test = complete_only(test, "problems to score", notes)
+    test = with_every_mode(test, "problems to score", notes)
 
     seen_in_training = np.isin(test.traffic.families, train.traffic.families).mean() > SHARE_WORTH_A_NOTE
     if (copied := np.isin(train.traffic.families, test.traffic.families)).any():

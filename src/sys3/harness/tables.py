@@ -1,22 +1,19 @@
-"""The report's tables, which the page shares, and the report on standard output."""
+"""Builds the report's tables and sentences once, for both report.html and the terminal, and prints the latter."""
 
-import re
-import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-
 from sys3.harness.formatting import (
+    Row,
     bracket_text,
     change_text,
     effect_text,
     gain_text,
     gain_word,
     percent,
+    print_table,
     saving_text,
+    say,
     shares_text,
     shortened,
 )
@@ -38,25 +35,26 @@ from sys3.harness.report import (
     table_of,
 )
 
-Row = Mapping[str, str]
-"""A table's cells, by the titles of their columns."""
 
-
-class Grid(NamedTuple):
-    """A table to show. One with no rows is left out."""
+class TextTable(NamedTuple):
+    """A table whose cells are already text. A table with no rows is not shown."""
 
     title: str
     rows: Sequence[Row]
     hint: str = ""
-    """How to read it."""
+    """A caption that says how to read the table."""
 
 
 class Good(str):
     """A cell that the page shows in green."""
 
+    css_class = "up"
+
 
 class Bad(str):
     """A cell that the page shows in red."""
+
+    css_class = "down"
 
 
 def _gain_cell(gain: Gain) -> str:
@@ -102,13 +100,13 @@ def _choice_text(report: Report) -> str:
     if not (whole := advice.get("on_all_problems")):
         return f"The option was chosen on {advice['chosen_on']:,} other problems."
     text = (
-        f"The option was chosen on {advice['chosen_on']:,} test problems, so its figures here and by workload are "
-        f"of {advice['problems']:,} others. The tables of scores and levers include both groups"
+        f"The option was chosen on {advice['chosen_on']:,} test problems, so this summary is of "
+        f"{advice['problems']:,} others. The tables of scores and levers use both groups."
     )
     if point["policy"] == f"fixed:{point['baseline']}":
-        return f"{text}."
+        return text
     effect = effect_text(whole, measure(report))
-    return f"{text}: on all {whole['problems']:,}, the option {effect}, which being chosen may flatter."
+    return f"{text} On all {whole['problems']:,}, the option {effect}, but the choice may bias that in its favour."
 
 
 def remarks(report: Report) -> Iterator[str]:
@@ -133,7 +131,7 @@ def remarks(report: Report) -> Iterator[str]:
         yield f"On {source}: {saving_text(part['tokens_saved'])}, {change}."
 
 
-def usage_grid(report: Report) -> Grid:
+def usage_table(report: Report) -> TextTable:
     def figures(usage: Usage) -> Row:
         cost = usage["usd_per_thousand"]
         return {
@@ -148,7 +146,7 @@ def usage_grid(report: Report) -> Grid:
     rows = [{"": title, f"baseline: {point['baseline']}": cell} for title, cell in before.items()]
     if (name := point["policy"].removeprefix("fixed:")) != point["baseline"]:
         rows = [row | {f"with {name}": after[row[""]]} for row in rows]
-    return Grid(subject_text(report), rows)
+    return TextTable(subject_text(report), rows)
 
 
 def _workload_row(workload: Workload, report: Report) -> Row:
@@ -172,18 +170,18 @@ def _workload_row(workload: Workload, report: Report) -> Row:
     }
 
 
-def workload_grid(report: Report) -> Grid:
+def workload_table(report: Report) -> TextTable:
     """A single workload gets no table, since the opening has said the same."""
     rows = [_workload_row(workload, report) for workload in report.get("workloads", [])]
     hint = (
         "Requests are counted over all splits. A workload would be called broken if it were shown to lose more than "
-        "you can spare. Where the result is not shown, the workload by itself has too few problems to tell. "
+        "you can spare. A result of “not shown” means that the workload by itself has too few problems to tell. "
         "With over four workloads, the intervals are wider than 95%."
     )
-    return Grid("Each workload", rows if len(rows) > 1 else [], hint)
+    return TextTable("Each workload", rows if len(rows) > 1 else [], hint)
 
 
-def harm_grid(regression: Regression) -> Grid:
+def harm_table(regression: Regression) -> TextTable:
     rows = [
         {
             "share of": HARMS[name].capitalize(),
@@ -198,10 +196,10 @@ def harm_grid(regression: Regression) -> Grid:
         "A broken reply is empty, loops, or is cut off where the earlier one was not. An unrelated one repeats "
         "the prompt, is canned, or shares under a fifth of its words with the prompt and the earlier reply."
     )
-    return Grid(f"Outside the task, at price {regression.get('price', 0):g}", rows, hint)
+    return TextTable(f"Outside the task, at price {regression.get('price', 0):g}", rows, hint)
 
 
-def lever_grid(report: Report) -> Grid:
+def lever_table(report: Report) -> TextTable:
     rows = [
         {"lever": f"{each['lever']} ({each['policy']})", "worth": change_text(each["gain"])}
         for each in report.get("levers", [])
@@ -210,15 +208,15 @@ def lever_grid(report: Report) -> Grid:
         f"In points of {measure(report)} after paying for tokens at price {report['headline_price']:g}, over the "
         "best fixed choice unless the row names another. The rows overlap, so do not add them all up."
     )
-    return Grid("What each lever was worth", rows, hint)
+    return TextTable("What each lever was worth", rows, hint)
 
 
 def is_budget(name: str, report: Report) -> bool:
     return name.startswith("fixed:") and name.removeprefix("fixed:") not in report["modes"]
 
 
-def listed(entry: PriceReport, report: Report) -> dict[str, Score]:
-    """The scores to show at one price: of a mode's many budgets, the best and those that were asked for."""
+def shown_scores(entry: PriceReport, report: Report) -> dict[str, Score]:
+    """The scores to show at one price. Of a mode's many budgets, these are the best and any named in `policies`."""
     scores = entry["policies"]
     budgets = [name for name in scores if is_budget(name, report)]
     budgets.sort(key=lambda name: -scores[name]["utility"])
@@ -244,15 +242,15 @@ def _modes_cell(shares: Mapping[str, float], report: Report) -> str:
     return ", ".join([in_table, *others])
 
 
-def price_grid(entry: PriceReport, report: Report) -> Grid:
+def score_table(entry: PriceReport, report: Report) -> TextTable:
     rows = []
-    for name, score in listed(entry, report).items():
+    for name, score in shown_scores(entry, report).items():
         label = f"{name} (privileged)" if score["kind"] == "privileged" else name
-        is_yardstick = score["kind"] in ("fixed", "mix")
+        is_reference = score["kind"] in ("fixed", "mix")
         further = {
             "regret": f"{score['regret']:z.{1 if report['simulated'] else 3}f}",
-            "gap closed": "" if is_yardstick else _gap_cell(score["gap_closed"]),
-            "over mix": "" if is_yardstick else percent(score["accuracy_over_mix"], 1),
+            "gap closed": "" if is_reference else _gap_cell(score["gap_closed"]),
+            "over mix": "" if is_reference else percent(score["accuracy_over_mix"], 1),
             "modes %": _modes_cell(score["mode_share"], report),
         }
         rows.append(_score_row(label, score, measure(report)) | further)
@@ -261,18 +259,18 @@ def price_grid(entry: PriceReport, report: Report) -> Grid:
     hint = f"Best mode per problem: {shares_text(entry['best_mode_share'])}."
     for each in entry["differences"]:
         hint += f" Utility of {each['policy']} against {each['against']}: {gain_text(each['gain'])}."
-    return Grid(title, rows, hint)
+    return TextTable(title, rows, hint)
 
 
-def source_grids(report: Report) -> Iterator[Grid]:
-    policies = listed(headline(report), report)
+def source_tables(report: Report) -> Iterator[TextTable]:
+    policies = shown_scores(headline(report), report)
     for source, summary in report.get("sources", {}).items():
         parts = {name: score.get("sources", {}).get(source) for name, score in policies.items()}
         rows = [_score_row(name, part, summary["measure"]) for name, part in parts.items() if part]
-        yield Grid(f"{source}: {summary['problems']:,} problems", rows)
+        yield TextTable(f"{source}: {summary['problems']:,} problems", rows)
 
 
-def checkpoint_grid(report: Report) -> Grid:
+def checkpoint_table(report: Report) -> TextTable:
     rows = [
         {
             "checkpoint": name,
@@ -286,21 +284,21 @@ def checkpoint_grid(report: Report) -> Grid:
         if (routing := score.get("routing"))
     ]
     hint = (
-        f"End to end sets a checkpoint's replies against the {table_of(report)} model's best fixed mode. Routing "
-        "sets its choices against its own best forced mode."
+        f"End to end compares a checkpoint's replies with the {table_of(report)} model's best fixed mode. Routing "
+        "compares its choices with its own best forced mode."
     )
-    return Grid(f"Checkpoints at price {report['headline_price']:g}", rows, hint)
+    return TextTable(f"Checkpoints at price {report['headline_price']:g}", rows, hint)
 
 
-def choice_grids(report: Report) -> Iterator[Grid]:
+def choice_tables(report: Report) -> Iterator[TextTable]:
     """For each policy, the shares of problems by the mode that it chose (rows) and the best mode (columns)."""
     for name, score in reversed(headline(report)["policies"].items()):
         if matrix := score.get("chosen_against_best"):
             rows = [{"": mode} | {best: percent(row[best]) for best in row} for mode, row in matrix.items()]
-            yield Grid(name, rows)
+            yield TextTable(name, rows)
 
 
-def mode_grid(report: Report) -> Grid:
+def mode_table(report: Report) -> TextTable:
     def cell(mode: ModeSummary | None) -> str:
         if mode is None:
             return "–"
@@ -314,10 +312,12 @@ def mode_grid(report: Report) -> Grid:
     counts = (f"{name} {round(mode['solved'], 1):,} of {mode['samples']:,}" for name, mode in base.items())
     what = {"accuracy": "solved", "agreement": "in agreement", "score": "solved or in agreement"}
     hint = f"The {whose} model's samples {what[measure(report)]}: {', '.join(counts)}."
-    return Grid(f"Each mode forced: {measure(report)} / tokens", rows, "" if report["simulated"] else hint)
+    return TextTable(
+        f"Each mode forced: {measure(report)} / tokens", rows, "" if report["simulated"] else hint
+    )
 
 
-def ending_grid(report: Report) -> Grid:
+def ending_table(report: Report) -> TextTable:
     groups = [(str(table_of(report)), mode, each.get("endings")) for mode, each in report["modes"].items()]
     for name, score in headline(report)["policies"].items():
         groups += [(f"{name}, own choice", mode, ended) for mode, ended in score.get("endings", {}).items()]
@@ -335,46 +335,22 @@ def ending_grid(report: Report) -> Grid:
         if ended
     ]
     hint = "A forced reply reached its budget and was made to answer. One that was cut off counts as wrong."
-    return Grid("How replies ended", rows, hint)
+    return TextTable("How replies ended", rows, hint)
 
 
-_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f]")
-
-
-def _plain(text: str) -> str:
-    """With no control codes, and only characters that standard output can take."""
-    encoding = sys.stdout.encoding or "utf-8"
-    return _UNPRINTABLE.sub("\ufffd", text).encode(encoding, errors="replace").decode(encoding)
-
-
-def say(text: str = "") -> None:
-    print(_plain(text))
-
-
-def print_table(rows: Iterable[Row]) -> None:
-    """Cells are never read as markup, and never cut to fit the terminal."""
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    rows = list(rows)
-    for index, title in enumerate(rows[0]):
-        table.add_column(_plain(title), justify="right" if index else "left", no_wrap=True)
-    for row in rows:
-        table.add_row(*map(_plain, row.values()))
-    Console(markup=False, emoji=False, highlight=False, width=10_000).print(table)
-
-
-def print_grid(grid: Grid) -> None:
-    if grid.rows:
+def _print_titled(table: TextTable) -> None:
+    if table.rows:
         say()
-        if grid.title:
-            say(grid.title)
-        print_table(grid.rows)
-        if grid.hint:
-            say(grid.hint)
+        if table.title:
+            say(table.title)
+        print_table(table.rows)
+        if table.hint:
+            say(table.hint)
 
 
 def print_regression(regression: Regression) -> None:
     say(regression["text"])
-    print_grid(harm_grid(regression))
+    _print_titled(harm_table(regression))
     for example in regression["examples"]:
         say()
         say(f" asked: {example['question']!r}")
@@ -387,13 +363,13 @@ def _print_summary(report: Report) -> None:
     say(report["recommendation"]["text"])
     if "regression" in report:
         say(regression_text(report))
-    print_grid(usage_grid(report))
+    _print_titled(usage_table(report))
     for remark in remarks(report):
         say(remark)
-    print_grid(workload_grid(report))
+    _print_titled(workload_table(report))
     if "regression" in report:
-        print_grid(harm_grid(report["regression"]))
-    print_grid(lever_grid(report))
+        _print_titled(harm_table(report["regression"]))
+    _print_titled(lever_table(report))
     say()
 
 
@@ -402,11 +378,11 @@ def print_report(report: Report) -> None:
         _print_summary(report)
     say(f"Scored on {scope_text(report)}. Modes: {' / '.join(report['modes'])}.")
     for entry in report["prices"]:
-        print_grid(price_grid(entry, report))
-    for grid in source_grids(report):
-        print_grid(grid._replace(title=f"Source {grid.title}, at price {report['headline_price']:g}"))
-    for grid in (ending_grid(report), checkpoint_grid(report), mode_grid(report)):
-        print_grid(grid)
+        _print_titled(score_table(entry, report))
+    for table in source_tables(report):
+        _print_titled(table._replace(title=f"Source {table.title}, at price {report['headline_price']:g}"))
+    for table in (ending_table(report), checkpoint_table(report), mode_table(report)):
+        _print_titled(table)
     say()
     for note in report["notes"]:
         say(f"Note: {note}")

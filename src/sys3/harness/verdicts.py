@@ -28,11 +28,11 @@ class Claim:
     rival: str
     p_value: float
     at_most: float
-    """The upper bound. Unlike the gain's, it stays above zero when the policy merely copied its rival."""
+    """An upper bound on the gain. Unlike `gain["high"]`, it stays above zero if the policy copied its rival."""
 
     @classmethod
     def of(cls, result: Result, whose: str = "the") -> "Claim":
-        utilities, rivals, traffic = result.utilities, result.rivals, result.table.traffic
+        utilities, rivals, traffic = result.utilities, result.fixed_utilities, result.table.traffic
         p_value = p_value_over_best(utilities, rivals, traffic) if result.gain["low"] > 0 else 1.0
         _, at_most = bounds(utilities - rivals[:, result.table.best_fixed(result.price)], traffic)
         return cls(result, f"{whose} best fixed mode ({result.best_fixed})", p_value, at_most)
@@ -205,7 +205,7 @@ def table_notes(test: Table, modes: Modes, measure: Measure) -> Iterator[str]:
             "skill, so no policy can be expected to reach it."
         )
     elif test.counts.min() < test.counts.max():
-        yield f"Cells hold {test.counts.min():,} to {test.counts.max():,} samples. Every problem counts once."
+        yield f"Cells hold {test.counts.min():,} to {test.counts.max():,} samples. Each counts by its mean."
     if (accuracy := max(mode["accuracy"] for mode in modes.values())) < WEAK_ACCURACY:
         yield (
             f"No mode scores more than {accuracy:.1%}, which leaves little to route. "

@@ -35,12 +35,14 @@ STORED_KEYS = {
     *("model_name_or_path", "dtype", "max_prompt_tokens"),
     *("modes", "system", "lang", "task", "logged"),
 }
-"""What shapes a reply. No address, and nothing that runs a model's own code."""
+"""The keys that a saved router keeps. They shape a reply, and neither give an address nor allow a model's code."""
 
 
 class Solver(EngineSettings):
+    """The model that an outcome table was collected from, and how it was asked. A served router asks it alike."""
+
     modes: tuple[Mode, ...] = ()
-    """Empty where nothing says how they are drawn."""
+    """Empty for another tool's table, unless a config describes its modes."""
     probe_tokens: int | None = None
     system: str | None = None
     """The system prompt for a chat that has none."""
@@ -54,7 +56,7 @@ class Solver(EngineSettings):
     @classmethod
     def of(cls, recipe: Mapping[str, Any]) -> "Solver":
         solver = validate(cls, {key: value for key, value in recipe.items() if key in cls.model_fields})
-        # It is served from another working folder.
+        # The gateway may start in another working folder.
         if solver.model_name_or_path and (folder := Path(solver.model_name_or_path)).is_dir():
             return solver.model_copy(update={"model_name_or_path": str(folder.absolute())})
         return solver
@@ -85,7 +87,7 @@ class Solver(EngineSettings):
 
 
 VOCABULARY = 1000
-MIN_HOLDERS = 3
+MIN_DOCUMENT_FREQUENCY = 3
 HASH_SLOTS = 1 << 20
 ENCODER_BATCH = 64
 # Chinese and Japanese have no spaces, so each of their characters is a piece.
@@ -131,10 +133,10 @@ class TextReader:
         return counts
 
     def common_ngrams(self, questions: Sequence[str]) -> np.ndarray:
-        """Words, numbers, signs and their pairs: those that the most questions hold."""
-        slots, holders = np.unique(self._ngram_counts(questions).indices, return_counts=True)
-        count = min(max((holders >= MIN_HOLDERS).sum(), 1), VOCABULARY)
-        return slots[np.argsort(-holders, kind="stable")[:count]] if len(slots) else np.zeros(1, int)
+        """The hashes of the words, numbers, signs and pairs of them that occur in the most questions."""
+        slots, frequencies = np.unique(self._ngram_counts(questions).indices, return_counts=True)
+        count = min(max((frequencies >= MIN_DOCUMENT_FREQUENCY).sum(), 1), VOCABULARY)
+        return slots[np.argsort(-frequencies, kind="stable")[:count]] if len(slots) else np.zeros(1, int)
 
     def ngram_vectors(self, questions: Sequence[str], ngrams: np.ndarray) -> Any:
         vectors = self._ngram_counts(questions)[:, ngrams]
@@ -178,7 +180,7 @@ BATCH_TOKENS = 1024
 
 
 class HiddenStates:
-    """With a `folder`, each prompt is read once, whatever the folds and however often sys3 runs."""
+    """The model's hidden state at the end of each prompt. With a `folder`, the states are cached there across runs."""
 
     def __init__(self, solver: Solver, folder: Path | None = None) -> None:
         self._solver, self._folder = solver, folder
@@ -201,7 +203,7 @@ class HiddenStates:
         return self._folder / f"hidden-{fingerprint(*reading)}.npz"
 
     @cached_property
-    def _known(self) -> dict[str, np.ndarray]:
+    def _cache(self) -> dict[str, np.ndarray]:
         damaged = suppress(OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile)
         with damaged, self._file.open("rb") as file, np.load(file, allow_pickle=False) as stored:
             return dict(zip(stored["prompts"].tolist(), stored["states"], strict=True))
@@ -212,9 +214,9 @@ class HiddenStates:
         if self._folder is None:
             return np.array([self._read([ids])[0] for ids in self._prompts(chats)], float)
         keys = [fingerprint(chat) for chat in chats]
-        if new := {key: chat for key, chat in zip(keys, chats, strict=True) if key not in self._known}:
-            self._learn(dict(zip(new, self._prompts(list(new.values())), strict=True)))
-        return np.array([self._known[key] for key in keys], float)
+        if new := {key: chat for key, chat in zip(keys, chats, strict=True) if key not in self._cache}:
+            self._add_to_cache(dict(zip(new, self._prompts(list(new.values())), strict=True)))
+        return np.array([self._cache[key] for key in keys], float)
 
     def _chat(self, task: Task) -> list[Message]:
         return [
@@ -227,18 +229,18 @@ class HiddenStates:
         prompts = prompt_ids(self._engine.tokenizer, [Request(chat, 1) for chat in chats])
         return [ids[-self._solver.max_prompt_tokens :] for ids in prompts]
 
-    def _learn(self, prompts: dict[str, list[int]]) -> None:
+    def _add_to_cache(self, prompts: dict[str, list[int]]) -> None:
         waiting = sorted(prompts, key=lambda key: (len(prompts[key]), key))
         try:
             with progress_bar("hidden states", len(waiting), "prompt") as bar:
                 while waiting:
                     size = min(max(BATCH_TOKENS // len(prompts[waiting[-1]]), 1), len(waiting))
                     batch = [waiting.pop() for _ in range(size)]
-                    self._known.update(zip(batch, self._read([prompts[key] for key in batch]), strict=True))
+                    self._cache.update(zip(batch, self._read([prompts[key] for key in batch]), strict=True))
                     bar.update(size)
         finally:
             with replacing(self._file) as scratch, scratch.open("wb") as file:
-                np.savez(file, prompts=list(self._known), states=list(self._known.values()))
+                np.savez(file, prompts=list(self._cache), states=list(self._cache.values()))
 
     def _read(self, prompts: Sequence[list[int]]) -> np.ndarray:
         import torch

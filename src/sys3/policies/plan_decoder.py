@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from sys3.policies.table import Policy, Table, Task, filled, tuning_rows
+from sys3.policies.table import Policy, Table, Task, imputed, tuning_rows
 from sys3.utility import utility
 
 MAX_BYTES = 1024
@@ -37,7 +37,7 @@ def _as_bytes(tasks: Sequence[Task]) -> torch.Tensor:
 
 
 class _Grammar:
-    """The legal plans as a tree. Its nodes are their starts, and an edge is a token: a step, or the end."""
+    """The legal plans as a tree. A node is a plan's prefix, and an edge is a token: a step, or the end."""
 
     def __init__(self, plans: Sequence[Sequence[str]]) -> None:
         steps = list(dict.fromkeys(step for plan in plans for step in plan))
@@ -46,16 +46,16 @@ class _Grammar:
             (*map(steps.index, plan), len(steps) + plans[:number].count(plan))
             for number, plan in enumerate(plans)
         ]
-        starts = sorted({tokens[:length] for tokens in spelt for length in range(len(tokens))})
-        uses = torch.zeros(len(starts), 1 + max(tokens[-1] for tokens in spelt), len(plans))
+        prefixes = sorted({tokens[:length] for tokens in spelt for length in range(len(tokens))})
+        uses = torch.zeros(len(prefixes), 1 + max(tokens[-1] for tokens in spelt), len(plans))
         for number, tokens in enumerate(spelt):
             for length, token in enumerate(tokens):
-                uses[starts.index(tokens[:length]), token, number] = 1
+                uses[prefixes.index(tokens[:length]), token, number] = 1
         # Where only one token is legal there is nothing to decide.
         forks = uses.any(dim=2).sum(dim=1) > 1
-        self.steps, self.starts = len(steps), list(compress(starts, forks))
+        self.steps, self.prefixes = len(steps), list(compress(prefixes, forks))
         self.uses = uses[forks][:, uses[forks].any(dim=(0, 2))]
-        """(starts, tokens, plans): whether the plan takes that token after that start."""
+        """(prefixes, tokens, plans): whether the plan takes that token after that prefix."""
 
 
 class _Network(nn.Module):
@@ -70,9 +70,9 @@ class _Network(nn.Module):
         self.step_embedding = nn.Embedding(grammar.steps, CHANNELS)
         self.memory = nn.Linear(CHANNELS, CHANNELS, bias=False)
 
-    def _state_after(self, start: Sequence[int]) -> torch.Tensor:
+    def _state_after(self, prefix: Sequence[int]) -> torch.Tensor:
         state = torch.zeros(CHANNELS)
-        for token in start:
+        for token in prefix:
             state = (self.memory(state) + self.step_embedding.weight[token]).tanh()
         return state
 
@@ -81,7 +81,7 @@ class _Network(nn.Module):
         present = (text > 0)[:, None]
         found = self.convolution(self.embedding(text.long()).transpose(1, 2)).relu() * present
         pooled = torch.cat([found.amax(dim=2), found.sum(dim=2) / self.typical_length], dim=1)
-        states = torch.stack([self._state_after(start) for start in self.grammar.starts])
+        states = torch.stack([self._state_after(prefix) for prefix in self.grammar.prefixes])
         worth, cost = self.head((self.reading(pooled)[:, None] + states).tanh()).chunk(2, dim=2)
         tokens = self.typical_tokens * (1 + cost.tanh())
         logits = utility(worth * TEMPERATURE, tokens, prices[:, None, None, None]) / TEMPERATURE
@@ -99,14 +99,14 @@ def _objective(log_shares: torch.Tensor, utilities: torch.Tensor, entropy_bonus:
 
 
 def _utilities(table: Table, prices: Sequence[float]) -> torch.Tensor:
-    return torch.tensor(utility(*filled(table), np.array(prices)[:, None, None]), dtype=torch.float32)
+    return torch.tensor(utility(*imputed(table), np.array(prices)[:, None, None]), dtype=torch.float32)
 
 
 class PlanDecoder(Policy):
     name = "plan_decoder"
 
     def __init__(self, seed: int = 0, steps: Mapping[str, Sequence[str]] | None = None) -> None:
-        """`steps` has those of the modes that are plans."""
+        """`steps` lists the steps of each mode that is a plan."""
         self.seed, self.steps = seed, steps or {}
 
     def fit(self, train: Table, validation: Table, prices: Sequence[float]) -> None:
@@ -126,7 +126,8 @@ class PlanDecoder(Policy):
             torch.manual_seed(int(rng.integers(2**31)))
             typical_length = max(float((text > 0).sum() / len(text)), 1.0)
             grammar = _Grammar([tuple(self.steps.get(mode) or [mode]) for mode in self.modes])
-            network = _Network(grammar, torch.tensor(filled(train)[1].mean(axis=0)).float(), typical_length)
+            mode_tokens = torch.tensor(imputed(train).tokens.mean(axis=0)).float()
+            network = _Network(grammar, mode_tokens, typical_length)
         optimizer = torch.optim.AdamW(network.parameters(), LEARNING_RATE, weight_decay=WEIGHT_DECAY)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
         best = -np.inf

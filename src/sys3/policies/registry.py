@@ -14,8 +14,8 @@ from sys3.policies.thompson import Thompson
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 MAX_WORKLOADS = 200
 
-Entrant = Policy | Rule
-"""Anything that saves tokens with no training."""
+AnyPolicy = Policy | Rule
+"""Whatever `policies` can name: a `Policy` picks a mode before the reply, and a `Rule` acts on replies."""
 
 
 def _imported(path: str) -> Policy:
@@ -37,7 +37,7 @@ def _imported(path: str) -> Policy:
 
 def _build(
     name: str, seed: int, steps: Mapping[str, Sequence[str]] | None, states: HiddenStates | None
-) -> Entrant:
+) -> AnyPolicy:
     if name in ("stop", "vote"):
         return Stop() if name == "stop" else Vote(seed)
     if name == PerWorkload.name:
@@ -66,26 +66,30 @@ def build_policies(
     seed: int = 0,
     steps: Mapping[str, Sequence[str]] | None = None,
     states: HiddenStates | None = None,
-) -> list[Entrant]:
-    """Refuses a name that cannot be built, so call it before any long work. `steps` are the plans'."""
+) -> list[AnyPolicy]:
+    """Refuses a name that cannot be built, so call it before any long work. `steps` has the steps of each plan."""
     return [_build(name, seed, steps, states) for name in names if not name.startswith("fixed:")]
 
 
-def suited_to(test: Table, entrants: Sequence[Entrant], settings: HarnessSettings) -> list[Entrant]:
-    """Refuses a rule that the table cannot score. The default policies are joined by all that it can."""
-    for entrant in entrants:
-        if not isinstance(getattr(entrant, "name", None), str):
-            raise UserError(f"the policy {type(entrant).__name__} needs a 'name'.")
-        if isinstance(entrant, Rule) and not entrant.usable_modes(test):
-            raise UserError(f"the policy '{entrant.name}' needs {entrant.needs}.")
-    offered: list[Entrant] = []
+def suited_to(test: Table, policies: Sequence[AnyPolicy], settings: HarnessSettings) -> list[AnyPolicy]:
+    """The policies to score on this table.
+
+    A named rule that the table cannot score is refused. If the user named no policies, per_workload, stop and
+    vote are added where the table allows.
+    """
+    for policy in policies:
+        if not isinstance(getattr(policy, "name", None), str):
+            raise UserError(f"the policy {type(policy).__name__} needs a 'name'.")
+        if isinstance(policy, Rule) and not policy.usable_modes(test):
+            raise UserError(f"the policy '{policy.name}' needs {policy.needs}.")
+    offered: list[AnyPolicy] = []
     if settings.policies == DEFAULT_POLICIES:
         offered += [PerWorkload()] if 1 < len({task.workload for task in test.tasks}) <= MAX_WORKLOADS else []
         offered += [rule for rule in (Stop(), Vote(settings.seed)) if rule.usable_modes(test)]
-    taken = {entrant.name for entrant in entrants}
-    entrants = [*entrants, *(entrant for entrant in offered if entrant.name not in taken)]
+    taken = {policy.name for policy in policies}
+    policies = [*policies, *(policy for policy in offered if policy.name not in taken)]
     if len(test.modes) > 1:
-        return entrants
+        return policies
     # One mode leaves a policy nothing to choose, unless it chooses among budgets.
     has_budgets = bool(probed_budgets(test))
-    return [each for each in entrants if isinstance(each, Rule) or (has_budgets and each.takes_budgets)]
+    return [each for each in policies if isinstance(each, Rule) or (has_budgets and each.takes_budgets)]

@@ -16,7 +16,7 @@ from sklearn.tree import DecisionTreeRegressor
 
 from sys3.core.settings import Settings
 from sys3.policies.features import HiddenStates, TextReader, load_encoder
-from sys3.policies.table import Policy, Table, Task, filled, tuning_rows
+from sys3.policies.table import Policy, Table, Task, imputed, tuning_rows
 from sys3.types import Outcome
 from sys3.utility import utility
 
@@ -26,7 +26,7 @@ Integers = Annotated[np.ndarray, PlainValidator(lambda values: np.asarray(values
 
 
 class Forest(Settings):
-    """The nodes of all trees in one row. Both children of a leaf are the leaf itself."""
+    """A random forest as flat arrays over the nodes of all trees. Both children of a leaf are the leaf itself."""
 
     roots: Integers
     depth: int
@@ -99,7 +99,10 @@ def _ridge(vectors: Any, targets: np.ndarray, folds: Sequence[np.ndarray]) -> tu
 
 
 def _best_leaf_count(tree: DecisionTreeRegressor, inputs: np.ndarray, targets: np.ndarray) -> int:
-    """A tree grown best split first numbers its nodes in order, so the first 2n − 1 are its n-leaf tree."""
+    """The number of leaves that gives the least error on held-out rows.
+
+    The tree was grown best split first, so its first 2n − 1 nodes are its n-leaf version, and one fit serves all n.
+    """
     visitors = tree.decision_path(inputs).T.tocsr()
     values = tree.tree_.value[:, :, 0]
     predicted = np.tile(values[0], (len(targets), 1))
@@ -112,7 +115,7 @@ def _best_leaf_count(tree: DecisionTreeRegressor, inputs: np.ndarray, targets: n
 
 
 def _targets(table: Table, token_scale: float) -> np.ndarray:
-    success, tokens = filled(table)
+    success, tokens = imputed(table)
     return np.hstack([success, tokens / token_scale])
 
 
@@ -171,7 +174,7 @@ class Router(FittedRouter):
             # Loaded now, so that a wrong name is refused before any work.
             load_encoder(encoder)
 
-    def _learn(self, **values: Any) -> None:
+    def _update_fit(self, **values: Any) -> None:
         self.fitted = self.fitted.model_copy(update=values)
 
     def _fit_features(self, tasks: Sequence[Task]) -> None:
@@ -179,15 +182,15 @@ class Router(FittedRouter):
             states = self.states(tasks)
             # The vectors are then about as long as the other kinds, and suit the same penalties.
             spread = (states.std(axis=0) + 1e-6) * np.sqrt(states.shape[1])
-            self._learn(solver=self.states.identity, centre=states.mean(axis=0), spread=spread)
+            self._update_fit(solver=self.states.identity, centre=states.mean(axis=0), spread=spread)
         elif self.encoder:
-            self._learn(encoder=self.encoder)
+            self._update_fit(encoder=self.encoder)
         else:
-            self._learn(ngrams=self.reader.common_ngrams([task.question for task in tasks]))
+            self._update_fit(ngrams=self.reader.common_ngrams([task.question for task in tasks]))
 
     def fit(self, train: Table, validation: Table, prices: Sequence[float]) -> None:
         # Tokens then weigh about as much as success, as they do at the prices where routing matters.
-        scale = 2 * max(filled(train)[1].mean(axis=0).max(), 1) if len(train) else 1
+        scale = 2 * max(imputed(train).tokens.mean(axis=0).max(), 1) if len(train) else 1
         targets = _targets(train, scale) if len(train) else np.zeros((1, 2 * len(train.modes)))
         self.fitted = RouterFit(modes=train.modes, token_scale=scale, average=targets.mean(axis=0))
         self.last = None
@@ -199,7 +202,7 @@ class Router(FittedRouter):
         parts = np.array_split(rng.permutation(train.traffic.family_count), RIDGE_FOLDS)
         folds = [np.isin(train.traffic.family_numbers, part) for part in parts]
         weights, scores = _ridge(self._vectors(train.tasks), targets, folds)
-        self._learn(weights=weights)
+        self._update_fit(weights=weights)
         inputs = np.hstack([scores, self.reader.shape_counts([task.question for task in train.tasks])])
 
         held = tuning_rows(train, validation, rng)
@@ -213,13 +216,13 @@ class Router(FittedRouter):
         if leaves > 1:
             rows = min(len(train), MAX_TREE_PROBLEMS)
             forest = RandomForestRegressor(TREES, max_leaf_nodes=leaves, max_samples=rows, **shared)
-            self._learn(forest=Forest.of(forest.fit(inputs, targets)))
+            self._update_fit(forest=Forest.of(forest.fit(inputs, targets)))
 
 
 THINKING_COSTS = np.geomspace(0.01, 1, 11)
 """What a reply of the longest mode costs, in right answers, at the prices that are tried."""
 SHARE_OF_THE_LIMIT = 0.5
-"""The rest is left for noise, since the report needs a whole interval within the limit."""
+"""How much of the allowed drop the router may use. The rest is for noise, since a whole interval must fit."""
 
 
 def shipping_price(outcomes: Sequence[Outcome], max_accuracy_drop: float, seed: int) -> float | None:

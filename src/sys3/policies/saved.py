@@ -34,7 +34,7 @@ class SavedRouter(Settings):
 
     @property
     def obstacle(self) -> str | None:
-        """Why it cannot be served as it is, and what to do."""
+        """Why this router cannot be served, and what to do about that. None if it can be served."""
         if self.is_trained:
             return "the table is of a trained model, which picks its own modes. Serve that with --model."
         known = {mode.name for mode in self.solver.modes}

@@ -23,7 +23,7 @@ from sys3.utility import utility
 
 MAX_POINTS = 128
 RIDGE_PENALTY = 0.3
-"""Where each problem has a weight of one."""
+"""The stop rule's penalty, on the scale where each problem has a weight of one."""
 MIN_VOTES, MAX_VOTES = 3, 5
 
 
@@ -46,7 +46,8 @@ def probe_points(table: Table, mode: str) -> np.ndarray:
 class Traces:
     """One mode's samples and their probes. `rows` and `samples` have one entry per trace.
 
-    The other arrays are (traces, points). Where `probed`, they hold the first probe from a point up to the next.
+    The other arrays are (traces, points). A cell describes the trace's first probe at or after that point and
+    before the next point. `probed` says whether there is such a probe.
     """
 
     rows: np.ndarray
@@ -74,12 +75,12 @@ class Traces:
                 probes = np.array(found).T
                 places, first = np.unique(points.searchsorted(probes[0], "right") - 1, return_index=True)
                 values[:, trace, places] = probes[:, first]
-        probed = values[0] > 0
-        values[0] += samples["prompt_charge"][:, None]
-        return cls(table.sample_rows(mode), samples, probed, *values)
+        at, tokens, correct, answers = values
+        paid = at + samples["prompt_charge"][:, None]
+        return cls(table.sample_rows(mode), samples, at > 0, paid, tokens, correct, answers)
 
     def under_budget(self, point: int) -> np.ndarray:
-        """The samples if each trace answers at its first probe from that point on. One with none runs to its end."""
+        """The samples if each trace answers at its first probe from that point on, or else runs to its end."""
         samples, cut = self.samples.copy(), self.probed[:, point:].any(axis=1)
         first = point + self.probed[cut, point:].argmax(axis=1)
         samples["correct"][cut] = self.correct[cut, first]
@@ -165,8 +166,7 @@ class Rule(ABC):
 
     name: str
     needs: str
-    """What a table must have for it."""
-    any_price, privileged = True, False
+    """What a table must hold for the rule to be scored, as a message says it."""
 
     @abstractmethod
     def usable_modes(self, table: Table) -> list[str]: ...
@@ -184,7 +184,7 @@ class Rule(ABC):
         return [modes[best] for best in np.argmax(utilities, axis=0)]
 
 
-def _stopped(traces: Traces, prices: np.ndarray, fits: dict[int, Ridge]) -> Runs:
+def _play_stop_rule(traces: Traces, prices: np.ndarray, fits: dict[int, Ridge]) -> Runs:
     """Plays the stop rule from the last point to the first, since an earlier stop overrides what would follow.
 
     A point that `fits` lacks is fitted on the way: a ridge regression predicts the advantage of stopping there
@@ -207,7 +207,7 @@ def _stopped(traces: Traces, prices: np.ndarray, fits: dict[int, Ridge]) -> Runs
 def _fit_stops(train: Table, mode: str, prices: np.ndarray) -> tuple[np.ndarray, dict[int, Ridge]]:
     """The points at which to probe, and the regression of each."""
     points, fits = probe_points(train, mode), dict[int, Ridge]()
-    _stopped(Traces.of(train, mode, points), prices, fits)
+    _play_stop_rule(Traces.of(train, mode, points), prices, fits)
     return points, fits
 
 
@@ -222,7 +222,7 @@ class Stop(Rule):
 
     def run(self, train: Table, scored: Table, mode: str, prices: np.ndarray) -> Runs:
         points, fits = _fit_stops(train, mode, prices)
-        return _stopped(Traces.of(scored, mode, points), prices, fits)
+        return _play_stop_rule(Traces.of(scored, mode, points), prices, fits)
 
     def servable(
         self, train: Table, scored: Table, prices: np.ndarray, probe_tokens: Mapping[str, int]
@@ -241,8 +241,8 @@ class Stop(Rule):
             )
 
 
-def _ballots(samples: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each sample's answer as a number, and what it cost. With none extracted, its last probe is read."""
+def _numbered_answers(samples: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Numbers the samples' answers, and gives their tokens. A table with no extracted answers uses the last probes."""
     outcomes, tokens = samples["outcome"], samples["tokens"]
     answers = [outcome.extracted for outcome in outcomes]
     if not any(answers):
@@ -279,7 +279,7 @@ class Vote(Rule):
         rows, counts = scored.sample_rows(mode), scored.counts[:, scored.modes.index(mode)]
         enough = counts[rows] >= MIN_VOTES
         rows, samples = rows[enough], scored.samples_of(mode)[enough]
-        answers, costs = _ballots(samples, rows)
+        answers, costs = _numbered_answers(samples, rows)
         order = np.lexsort((answers, costs, samples["correct"], rows))
         order = order[np.lexsort((np.random.default_rng(self.seed).random(len(rows)), rows))]
 
@@ -288,9 +288,9 @@ class Vote(Rule):
         drawn = order[start + (votes[:, None] - start + turns) % size]
         given = np.where(turns < size, answers[drawn], NO_ANSWER)
         answered = given != NO_ANSWER
-        seconded = np.tril(given[:, :, None] == given[:, None, :], -1).any(axis=2) & answered
-        agreed = seconded.any(axis=1)
-        last = np.where(agreed, seconded.argmax(axis=1), np.minimum(size[:, 0], MAX_VOTES) - 1)
+        repeats = np.tril(given[:, :, None] == given[:, None, :], -1).any(axis=2) & answered
+        agreed = repeats.any(axis=1)
+        last = np.where(agreed, repeats.argmax(axis=1), np.minimum(size[:, 0], MAX_VOTES) - 1)
         correct = samples["correct"][drawn[votes, np.where(agreed, last, answered.argmax(axis=1))]]
         tokens = (costs[drawn] * (turns <= last[:, None])).sum(axis=1)
         return Runs(rows, np.tile(correct[:, None], len(prices)), np.tile(tokens[:, None], len(prices)))

@@ -22,7 +22,7 @@ MIN_TUNING_PROBLEMS = 200
 
 @dataclass(frozen=True, slots=True)
 class Task:
-    """What a policy may know about a problem before it chooses."""
+    """What a policy may know about a problem before it chooses. This is unrelated to the tasks that grade replies."""
 
     id: str
     question: str
@@ -88,7 +88,11 @@ class Budget(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """`counts`, `success` and `tokens` are (problems, modes). The two means are NaN in a missing cell."""
+    """An outcome table as arrays. A cell holds the samples of one problem in one mode.
+
+    `counts`, `success` and `tokens` are (problems, modes): each cell's number of samples, mean score and mean
+    tokens. The means are NaN in a cell with no sample.
+    """
 
     tasks: Sequence[Task]
     modes: tuple[str, ...]
@@ -185,7 +189,7 @@ class Table:
     def from_outcomes(
         cls, outcomes: Sequence[Outcome], modes: Sequence[str] | None = None, charge: PromptCharge = NO_CHARGE
     ) -> "Table":
-        """Sorts problems by id, and modes from cheap to dear unless given, so the rows' order changes nothing."""
+        """Sorts problems by id, and modes by their tokens unless given, so the rows' order changes nothing."""
         samples = np.empty(len(outcomes), SAMPLE_FIELDS)
         samples["correct"] = [outcome.correct for outcome in outcomes]
         samples["tokens"] = [outcome.tokens for outcome in outcomes]
@@ -273,10 +277,17 @@ def _tasks(outcomes: Sequence[Outcome]) -> list[Task]:
     return [Task(id_, questions.get(id_, ""), columns(id_), answers.get(id_)) for id_ in sorted(extras)]
 
 
-def filled(table: Table) -> tuple[np.ndarray, np.ndarray]:
-    """Success and tokens, each (problems, modes), with an estimate in every missing cell.
+class CellMeans(NamedTuple):
+    """Both are (problems, modes)."""
 
-    Adaptive collection skips a dear mode where a cheaper one succeeds, so the cells that remain are the
+    success: np.ndarray
+    tokens: np.ndarray
+
+
+def imputed(table: Table) -> CellMeans:
+    """The table's means, with an estimate in every missing cell.
+
+    Adaptive collection skips a costly mode where a cheaper one succeeds, so the cells that remain are the
     hard ones and their mean is too low. A skipped mode is taken to do as well as the cheaper ones did.
     """
     success, tokens = np.nan_to_num(table.success), np.nan_to_num(table.tokens)
@@ -290,7 +301,7 @@ def filled(table: Table) -> tuple[np.ndarray, np.ndarray]:
             lengths = tokens[seen, mode]
             line = np.linalg.lstsq(size[seen], lengths)[0]
             tokens[~seen, mode] = np.clip(size[~seen] @ line, lengths.min(), lengths.max())
-    return success, tokens
+    return CellMeans(success, tokens)
 
 
 def tuning_rows(train: Table, validation: Table, rng: np.random.Generator) -> np.ndarray:
@@ -305,11 +316,11 @@ class Policy(ABC):
 
     name: str
     privileged: bool = False
-    """It reads the gold answer: it is shown, but never counts towards the verdict."""
+    """The policy reads the gold answer. The report shows its score, but never recommends it."""
     any_price: bool = False
     """One fit serves every price, so the search for the operating point may try further ones."""
     takes_budgets: bool = False
-    """Its tables also have a column MODE@AT for each probed budget, which it may choose like a mode."""
+    """The policy's tables also have a column MODE@AT for each probed budget, which it may choose like a mode."""
 
     def fit(self, train: Table, validation: Table, prices: Sequence[float]) -> None:  # noqa: B027
         """Learn from problems that will not be scored. Either table may be empty or have missing cells."""
@@ -339,7 +350,7 @@ class PerWorkload(Policy):
     def fit(self, train: Table, validation: Table, prices: Sequence[float]) -> None:
         self.modes, self.means, self.most_accurate = train.modes, {}, train.sampled_modes[-1]
         if len(train):
-            outcomes = np.stack(filled(train), axis=1)
+            outcomes = np.stack(imputed(train), axis=1)
             workloads = rows_by(task.workload for task in train.tasks)
             self.means = {name: train.traffic[rows].mean(outcomes[rows]) for name, rows in workloads.items()}
             self.most_accurate = train.modes[train.traffic.mean(outcomes[:, 0]).argmax()]

@@ -7,7 +7,7 @@ from functools import cache, partial
 import numpy as np
 
 from sys3.errors import UserError, suggest
-from sys3.policies.table import OnlinePolicy, Table, Task, filled
+from sys3.policies.table import OnlinePolicy, Table, Task, imputed
 from sys3.problems.fields import holds_gold
 from sys3.utility import utility
 
@@ -95,7 +95,7 @@ def _sample_best(evidence: np.ndarray, price: float, rng: np.random.Generator) -
 
 
 class Thompson(OnlinePolicy):
-    """Its statistics hold no price, so what it learned at one price serves at another."""
+    """Keeps beliefs about each mode's success and length in each bucket. They hold no price, so they serve any."""
 
     def __init__(self, name: str, features: str = "counts", warm: bool = False, seed: int = 0) -> None:
         self.name = name
@@ -123,7 +123,7 @@ class Thompson(OnlinePolicy):
         if self.warm and len(train):
             # Samples of one problem are alike, so a problem counts once however many it has.
             buckets = self._bucket_numbers(train.tasks)
-            np.add.at(self.evidence, buckets, _evidence(*filled(train)))
+            np.add.at(self.evidence, buckets, _evidence(*imputed(train)))
 
     def choose(self, tasks: Sequence[Task], price: float) -> Sequence[str]:
         buckets = self._bucket_numbers(tasks)

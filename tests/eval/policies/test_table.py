@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sys3.errors import UserError
-from sys3.policies.table import Table, filled
+from sys3.policies.table import Table, imputed
 from sys3.types import Outcome
 
 ROWS = st.lists(
@@ -35,7 +35,7 @@ def test_every_sample_lands_in_its_own_cell_also_after_take(rows, data):
 @given(ROWS)
 def test_filling_keeps_what_was_measured_and_leaves_no_hole(rows):
     table = Table.from_outcomes(rows)
-    success, tokens = filled(table)
+    success, tokens = imputed(table)
     present = table.counts > 0
     assert np.array_equal(success[present], table.success[present])
     assert np.array_equal(tokens[present], table.tokens[present])
