@@ -3,10 +3,10 @@
 import itertools
 import re
 import shlex
-from pathlib import Path
 
 import pytest
 import yaml
+from manual import MANUAL, ROOT, blocks
 
 from sys3.cli import COMMANDS, main
 from sys3.config.stages import STAGES, into_sections
@@ -14,12 +14,7 @@ from sys3.core.settings import validate
 from sys3.pipeline.launch import recipe_names
 from sys3.pipeline.recipe import RunConfig
 
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)
+PAGES = [*MANUAL, ROOT / "CHANGELOG.md"]
 
 
 def commands(page):

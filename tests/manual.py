@@ -1,0 +1,66 @@
+"""Reads the manual's examples, and runs them as they are printed, on a tiny model's run."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from thinking_model import NUMBERS, chat, write_problems
+
+ROOT = Path(__file__).parents[1]
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+NEEDS_A_SERVER = re.compile(r":80\d\d/|sys3 (budget|replay|prune|feedback)\b")
+NEEDS_REAL_WEIGHTS = re.compile(r"--config (qwen3-|smollm|R\b)|SmolLM|runs/smollm")
+"""The recipes have tests of their own, on random weights."""
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)
+
+
+def shell_examples(page):
+    """The lines that call sys3, or its gateway."""
+    lines = "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines()
+    calls = [line for line in lines if re.search(r"(^|[ /])sys3 \w|:8080/", line.partition("#")[0])]
+    return [line for line in calls if not NEEDS_REAL_WEIGHTS.search(line)]
+
+
+def write_users_files(folder, native_run):
+    """What the examples take for granted: a finished run, logs, a table, and the Python files that they show."""
+    run = native_run.parent / "run"
+    for name in ("mine", "other", "old", "new"):
+        shutil.copytree(run, folder / "runs" / name)
+        config = folder / "runs" / name / "config.yaml"
+        config.write_text(config.read_text().replace(f"output_dir: {run}", f"output_dir: runs/{name}"))
+    shutil.copy(folder / "runs/mine/config.yaml", folder / "mine.yaml")
+    shutil.copy(run / "outcomes.jsonl", folder / "table.jsonl")
+    (folder / "logs").mkdir()
+    requests = [{"model": "base", "messages": chat(kind, n)} for n in NUMBERS for kind in ("easy", "hard")]
+    (folder / "logs/requests.jsonl").write_text("".join(json.dumps(each) + "\n" for each in requests))
+    write_problems(folder / "feedback.jsonl")
+    for name in ("my_problems.csv", "chat.csv"):
+        (folder / name).write_text("question,answer\n" + "".join(f"hard{n},7\n" for n in NUMBERS))
+    for page in MANUAL:
+        for code in blocks(page, "python"):
+            if named := re.match(r"# (\w+\.py)\n", code):
+                (folder / named[1]).write_text(code)
+
+
+def environment(**more):
+    return os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"} | more
+
+
+def run(command, folder, **more):
+    """What the line printed."""
+    done = subprocess.run(
+        ["bash", "-o", "pipefail", "-c", command],
+        cwd=folder,
+        env=environment(**more),
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, f"{command}\n{done.stderr[-3000:]}"
+    return done.stdout
