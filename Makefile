@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# CI adds gym, which needs a C compiler.
+EXTRAS ?= train,serve,dev
 
 .PHONY: demo test test-vllm lint
 
@@ -22,7 +24,7 @@ lint: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[train,serve,gym,dev]'
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[$(EXTRAS)]'
 	touch $@
 
 .venv-vllm/installed: pyproject.toml constraints.txt scripts/vllm_cpu_env.sh scripts/vllm_cpu_patch.py

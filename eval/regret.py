@@ -77,8 +77,7 @@ def read_settings(argv: Sequence[str]) -> tuple[EvalSettings, RunFolder | None]:
     values, overrides = read_arguments(EvalSettings, argv)
     settings = build_recipe(EvalSettings, values, overrides)
     if (table := settings.outcomes) and not settings.model:
-        home = run_of_table(table)
-        folder = settings.output_dir
+        home, folder = run_of_table(table), settings.output_dir
         if home and "output_dir" not in overrides and (folder or home.path).resolve() == home.path.resolve():
             # The run's own report stays as it is.
             settings = settings.model_copy(update={"output_dir": home.path / "eval"})

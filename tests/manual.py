@@ -13,8 +13,8 @@ from thinking_model import NUMBERS, chat, write_problems
 ROOT = Path(__file__).parents[1]
 MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 NEEDS_A_SERVER = re.compile(r":80\d\d/|sys3 (budget|replay|prune|feedback)\b")
-NEEDS_REAL_WEIGHTS = re.compile(r"--config (qwen3-|smollm|R\b)|SmolLM|runs/smollm")
-"""The recipes have tests of their own, on random weights."""
+TESTED_ELSEWHERE = re.compile(r"--config (qwen3-|smollm|R\b)|SmolLM|runs/smollm|puzzles\.py")
+"""Recipes for pretrained models run on random weights in their own tests, and Reasoning Gym is optional."""
 
 
 def blocks(page, language):
@@ -25,7 +25,7 @@ def shell_examples(page):
     """The lines that call sys3, or its gateway."""
     lines = "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines()
     calls = [line for line in lines if re.search(r"(^|[ /])sys3 \w|:8080/", line.partition("#")[0])]
-    return [line for line in calls if not NEEDS_REAL_WEIGHTS.search(line)]
+    return [line for line in calls if not TESTED_ELSEWHERE.search(line)]
 
 
 def write_users_files(folder, native_run):

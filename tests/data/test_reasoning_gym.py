@@ -1,9 +1,12 @@
 """The manual's example, run against the real package."""
 
 import json
+import os
 import re
 import runpy
 from pathlib import Path
+
+import pytest
 
 from sys3.config.data import DataSettings
 from sys3.grading.scorer import Scorer
@@ -22,6 +25,8 @@ def right_answer(problem):
 
 
 def test_the_manuals_example_gives_problems_in_every_split_and_grades_them(tmp_path, monkeypatch, capsys):
+    if os.environ.get("CI") != "true":
+        pytest.importorskip("reasoning_gym")
     monkeypatch.chdir(tmp_path)
     Path("puzzles.py").write_text(re.search(r"```python\n(# puzzles.py.*?)```", MANUAL.read_text(), re.S)[1])
     runpy.run_path("puzzles.py", run_name="__main__")
