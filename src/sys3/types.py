@@ -17,7 +17,7 @@ class FinishReason(StrEnum):
     STOP = "stop"
     LENGTH = "length"
     PAUSE = "pause"
-    """Of a segment only: the engine stopped for `Request.stop`."""
+    """Only for a segment: the engine reached one of `Request.stop`."""
 
 
 class Ending(StrEnum):
@@ -34,7 +34,7 @@ class Author(StrEnum):
 
 
 class CallStatus(StrEnum):
-    """All but OK are also the words that the model reads."""
+    """Each value but OK is also the text that the model reads as the call's result."""
 
     OK = "ok"
     ERROR = "tool_error"
@@ -51,12 +51,12 @@ class ToolCall:
     written: str
     """As the model wrote it."""
     tool: str = ""
-    """The mode's name for it: calculator, or file.py:function."""
+    """The tool's name in the recipe: calculator, or file.py:function."""
     arguments: Mapping[str, Any] = field(default_factory=dict, hash=False)
     status: CallStatus | None = None
     """None for a call that the guards have let through, until it has run."""
     result: str = ""
-    """Raw. The model reads a copy in which chat markers are broken."""
+    """The raw result. The model reads a copy in which chat markers are broken."""
 
     @property
     def ran(self) -> bool:
@@ -102,7 +102,7 @@ class Problem:
     """The source row as read, for custom graders."""
     task: str = "answer"
     """A name in TASKS, or a user's function. For choice, `question` ends in options such as "A. text" and `answer`
-    is a letter. For the later ones, `answer` is the row's reference as written, or empty."""
+    is a letter. For tasks such as json or code, `answer` is the row's reference as written, or empty."""
     source: str = field(default="", compare=False)
     """A short name for where it came from."""
     history: tuple[Message, ...] = field(default=(), hash=False)
@@ -142,13 +142,13 @@ class Segment:
     author: Author = Author.MODEL
     ids: Sequence[int] | None = field(default=None, compare=False, repr=False)
     prompt_ids: Sequence[int] | None = field(default=None, compare=False, repr=False)
-    """All that the model read before it. These ids, and the log-probabilities, where the engine tells them."""
+    """All that the model read before this segment. Ids and log-probabilities are None if the engine gives none."""
     logprobs: Sequence[float | None] | None = field(default=None, compare=False, repr=False)
     prompt_tokens: int = field(default=0, compare=False, repr=False)
     details: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
     """A server's `logprobs` and `prompt_logprobs`, for a client of the gateway that asked for them."""
     call: ToolCall | None = None
-    """What a tool's segment answers."""
+    """The call whose result this segment is."""
     fee: int = 0
     """The tool's stated cost, which takes no room under a mode's cap."""
     opens_turn: bool = False
@@ -156,7 +156,7 @@ class Segment:
 
     @property
     def shown(self) -> str:
-        """For a reader, who has no use for the chat template's markers."""
+        """The text to show a user, without the chat template's markers."""
         return "\n\n" if self.opens_turn else self.text
 
 
@@ -198,7 +198,7 @@ class Trajectory:
 
     @property
     def insertions(self) -> list[Insertion]:
-        """What SFT never trains on. A cue is not among them, since the model must learn to write it."""
+        """The spans that SFT never trains on. A cue is not one, since the model must learn to write it."""
         found, start = [], len(self.completion) - len(self.text)
         for segment in self.segments:
             if segment.author == Author.TOOL or segment.opens_turn:
@@ -217,7 +217,7 @@ class Trajectory:
 
     @property
     def calls(self) -> list[ToolCall]:
-        """The refused ones too."""
+        """Every tool call, refused calls included."""
         return [segment.call for segment in self.segments if segment.call]
 
     @property
@@ -226,7 +226,7 @@ class Trajectory:
 
     @property
     def after_prompt(self) -> tuple[Segment, ...]:
-        """The segments from the model's first on. A forced mode token is part of that one's prompt."""
+        """The segments from the first that the model wrote. A forced head before it counts as prompt."""
         return tuple(dropwhile(lambda segment: segment.author != Author.MODEL, self.segments))
 
     @property
@@ -247,7 +247,7 @@ def mode_token(name: str) -> str:
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """`n` samples of how one chat's reply goes on. The model's chat template turns the chat into token ids."""
+    """Asks an engine for `n` continuations of one chat's reply. The engine applies the chat template."""
 
     messages: Sequence[Message]
     max_tokens: int
@@ -256,7 +256,7 @@ class Request:
     so_far: Trajectory = Trajectory()
     seed: int | None = None
     sampling: Mapping[str, Any] = field(default_factory=dict)
-    """What differs from the engine's own."""
+    """The sampling parameters that differ from the engine's own."""
     max_tokens_after: Mapping[str, int] = field(default_factory=dict)
     """A lower limit for a sample that opens with one of these mode tokens."""
     may_continue: bool = False
@@ -266,7 +266,7 @@ class Request:
     stop: Sequence[str] = ()
     """The engine pauses with the token that completes one of these, which the text keeps. It may pause sooner."""
     aside: bool = False
-    """The rollout may drop the sample and the cue before it, so no listener hears them yet."""
+    """True for a probe. The rollout may drop the sample and the cue before it, so they are not streamed yet."""
     tools: Sequence[Mapping[str, Any]] = ()
     """The caller's own tools. The model may call them, and the caller runs them."""
     response_format: Mapping[str, Any] | None = None
@@ -311,8 +311,9 @@ class Failure:
     code: str | None = None
     retry_after: float = 0.0
     text: str = ""
-    """What had been generated by then, and below its cost, or None if that is unknown."""
+    """What had been generated before the failure."""
     tokens: int | None = 0
+    """The cost of `text`, or None if that is unknown."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -95,12 +95,12 @@ _AT_THE_END = {"en": "End with {}.", "vi": "Kết thúc bằng {}."}
 
 
 def wording_of(problem: Problem) -> str:
-    """The name under which its instructions and cues are looked up. A schema, like a log, leaves nothing to add."""
+    """The key of the problem's instructions and cues. A logged request, or one with a schema, gets no instruction."""
     return LOGGED if problem.logged or problem.response_format else problem.task
 
 
 def built_in_cues(task: str) -> dict[str, str]:
-    """By language."""
+    """The task's answer cue in each language."""
     return _WORDINGS.get(task, _FREE_TEXT).cue
 
 
@@ -111,7 +111,7 @@ def answer_format(lang: str, task: str) -> str:
 
 
 def built_in_instructions(mode: str, task: str = "answer") -> dict[str, str]:
-    """By language."""
+    """The mode's instruction in each language."""
     wanted = _WORDINGS.get(task, _FREE_TEXT).wanted
     if not wanted:
         return {"en": ""}
@@ -131,7 +131,7 @@ _HOW_TO_CALL = {
 
 
 def how_to_call(tools: Sequence[ToolSettings], lang: str) -> str:
-    """Explains the inline format."""
+    """The instruction that explains the inline format of tool calls to the model."""
     lines = [_HOW_TO_CALL.get(lang, _HOW_TO_CALL["en"])]
     for number, settings in enumerate(tools):
         tool = load_tool(settings.name)

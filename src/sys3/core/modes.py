@@ -107,7 +107,7 @@ class Mode(Settings):
     tool_format: Literal["inline", "template"] | None = None
     """By default the chat template's own, if it has one."""
     steps: tuple["Mode", ...] = ()
-    """Makes it a plan: these modes run in order, each in a turn of its own, and the last one answers."""
+    """Makes the mode a plan: these modes run in order, each in a turn of its own, and the last one answers."""
     chat_format: ChatFormat | None = None
     """Read from the model when a recipe is loaded, for the modes that need it."""
     opening: str | None = None
@@ -133,7 +133,7 @@ class Mode(Settings):
     @field_validator("opening")
     @classmethod
     def _whole_tokens(cls, opening: str | None) -> str | None:
-        """A space at the end would be a token that the model never writes."""
+        """Strips the opening, since a space at its end would be a token that the model never writes."""
         return (opening or "").strip() or None
 
     @model_validator(mode="after")
@@ -180,13 +180,13 @@ class Mode(Settings):
 
     @model_serializer(mode="wrap")
     def _without_unused_additions(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """A mode that uses none of the later keys is stored as format 1 stored it, so fingerprints hold."""
+        """Leaves out the keys that are not set, so that a new key changes no stored fingerprint."""
         keys = dump(self).items()
         return {k: v for k, v in keys if v not in (None, (), []) or k in ("instruction", "examples")}
 
     @property
     def each_step(self) -> tuple["Mode", ...]:
-        """A mode that is no plan is its own only step."""
+        """A plan's steps. Any other mode is its own only step."""
         return self.steps or (self,)
 
     @property
@@ -195,19 +195,19 @@ class Mode(Settings):
 
     @property
     def call_markers(self) -> CallMarkers | None:
-        """None for the inline format."""
+        """The chat template's markers for tool calls, or None if the mode uses the inline format."""
         uses_template = self.tools and self.chat_format and self.tool_format != "inline"
         return self.chat_format.calls if uses_template and self.chat_format else None
 
     @property
     def max_cost(self) -> int:
-        """Its cap, and the most that its tools can charge."""
+        """The mode's cap plus the most that its tools can charge."""
         fees = (s.call_limit * max(tool.cost for tool in s.tools) for s in self.each_step if s.tools)
         return self.max_tokens + sum(fees)
 
     @property
     def needs_rollout(self) -> bool:
-        """Stock vLLM runs no tools and takes no second step."""
+        """Whether the mode has tools or steps, neither of which stock vLLM can run."""
         return bool(self.tools or self.steps)
 
     @property
@@ -270,7 +270,7 @@ class ModeSettings(Settings):
 
     @property
     def taught_modes(self) -> tuple[Mode, ...]:
-        """Those that training teaches."""
+        """Every mode but the baseline `as_served`."""
         return tuple(mode for mode in self.modes if mode.name != AS_SERVED)
 
     @property
@@ -283,7 +283,7 @@ class ModeSettings(Settings):
 
     @property
     def has_own_instructions(self) -> bool:
-        """Whether the modes' instructions differ. Each then only draws its mode's samples, and is never served."""
+        """Whether the modes' instructions differ. They are then used only in collection, and never in serving."""
         return len({mode.instruction_in("en") for mode in self.modes}) > 1
 
     @property

@@ -27,7 +27,7 @@ def _die_with_parent(by: signal.Signals = signal.SIGTERM) -> None:
 
 
 def die_with_launcher() -> None:
-    """For a worker of `accelerate launch`. It has a session of its own, which no kill of the launcher reaches."""
+    """Call in a worker of `accelerate launch`. A kill of the launcher does not reach the worker's own session."""
     if "TORCHELASTIC_RUN_ID" in os.environ:
         _die_with_parent(signal.SIGKILL)
 

@@ -23,7 +23,7 @@ class _Bar(tqdm):
     """Redraws itself by the clock, because one engine call can take an hour."""
 
     generations: ClassVar[int] = 0
-    """That have ended in this process."""
+    """How many generations have ended in this process."""
 
     def __init__(self, seconds: float, **options: Any) -> None:
         self._closed, self._generations_before = threading.Event(), _Bar.generations

@@ -30,12 +30,12 @@ def _broken(marker: str) -> str:
 
 
 def inert(text: str) -> str:
-    """A remote server's tokenizer is unknown, so this breaks the markers that most models share."""
+    """Breaks the control markers that most models share, since a remote server's tokenizer is unknown."""
     return _COMMON_MARKERS.sub(lambda found: _broken(found[0]), text)
 
 
 def inert_result(text: str) -> str:
-    """A tool's result goes to any model as token ids, with no template between, so every tag in it is broken."""
+    """Breaks every tag in a tool's result, which reaches the model as token ids with no template between."""
     return _ANY_MARKER.sub(lambda found: _broken(found[0]), text).replace(PRICE_LABEL, INERT_PRICE_LABEL)
 
 
@@ -44,7 +44,7 @@ def price_text(price: float) -> str:
 
 
 def instructed_chat(problem: Problem, mode: Mode) -> list[Message]:
-    """Draws `mode` from an untrained model."""
+    """The chat that asks an untrained model to answer in `mode`, with the mode's examples and instruction."""
     mode = mode.each_step[0]
     instruction = mode.instruction_in(problem.lang, wording_of(problem))
 
@@ -52,7 +52,7 @@ def instructed_chat(problem: Problem, mode: Mode) -> list[Message]:
         text = inert(question)
         return Message(role="user", content=f"{text}\n\n{instruction}" if instruction else text)
 
-    chat, opening = problem.messages, bool(problem.system)
+    system = problem.messages[:1] if problem.system else []
     worked = [
         turn for e in mode.examples for turn in (ask(e.question), Message(role="assistant", content=e.reply))
     ]
@@ -61,7 +61,7 @@ def instructed_chat(problem: Problem, mode: Mode) -> list[Message]:
         return [{**turn, "content": inert(turn["content"])} for turn in turns]
 
     return [
-        *chat[:opening],
+        *system,
         *worked,
         *as_text(problem.history),
         ask(problem.question),
@@ -155,7 +155,7 @@ _AFTER_BASE_TEMPLATE = """\
 
 
 def _no_think_head(tokenizer: Any, manifest: Manifest) -> str:
-    """What a tagged model's prompt ends with under enable_thinking=false. A native model's base sees to that."""
+    """The end of a tagged model's prompt under enable_thinking=false. A native model's own template writes it."""
     template = None if manifest.is_native else ThinkingTemplate.read(tokenizer)
     plain = next((mode.token for mode in manifest.modes if not mode.each_step[0].thinking), "")
     return plain + template.empty_block if template else ""

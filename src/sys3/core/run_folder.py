@@ -33,7 +33,7 @@ from sys3.errors import UserError
 
 CONFIG_FORMAT = 1
 LAST_CONFIG_KEYS = ("format", "grpo", "min_gain")
-"""A run's own config that lacks one was cut short. `format` stands last; in older folders the others do."""
+"""A run's config that lacks one of these was cut short. It ends in `format`, or in older runs in the others."""
 COLLECT_AGAIN = "Run `sys3 collect` with the same config, which writes it again from the stored replies."
 LIBRARIES = ("sys3", "torch", "transformers", "trl", "peft", "accelerate", "datasets", "vllm", "math-verify")
 
@@ -79,7 +79,7 @@ class RunFolder:
         return read_json_or_nothing(self._lengths_file).get(path.name)
 
     def record_length(self, path: Path) -> None:
-        """Of a JSONL file, for `is_cut`. A hash would also refuse a user's corrections."""
+        """Records a JSONL file's length for `is_cut`. A hash would also refuse a user's corrections."""
         length = {"bytes": path.stat().st_size, "lines": _count_lines(path)}
         write_json(self._lengths_file, read_json_or_nothing(self._lengths_file) | {path.name: length})
 
@@ -92,7 +92,7 @@ class RunFolder:
             return not size or os.pread(file.fileno(), 1, size - 1) != b"\n"
 
     def collected(self, path: Path) -> Path:
-        """A file that `collect` derives, if it is whole."""
+        """Returns the path of a file that `collect` writes. Refuses a file that is missing or cut short."""
         if self.is_cut(self.require(path, "collect")):
             raise UserError(f"{path} is cut short. {COLLECT_AGAIN}")
         return path
@@ -204,7 +204,7 @@ def result_of(folder: RunFolder, name: str) -> str:
 
 
 def set_aside(folder: RunFolder, path: Path, name: str) -> Path:
-    """Moves it into stale/, where it replaces nothing."""
+    """Moves `path` into stale/ under an unused name, and returns its new path."""
     names = (folder.path / "stale" / f"{name}-{number}" for number in itertools.count(1))
     aside = next(path for path in names if not path.exists())
     aside.parent.mkdir(exist_ok=True)
@@ -213,6 +213,8 @@ def set_aside(folder: RunFolder, path: Path, name: str) -> Path:
 
 @dataclass(frozen=True)
 class Stage:
+    """A stage's record in the run folder. Work is reused only while its `inputs` are unchanged."""
+
     folder: RunFolder
     name: str
     inputs: dict[str, str]
@@ -221,7 +223,7 @@ class Stage:
 
     @classmethod
     def of(cls, folder: RunFolder, name: str, *settings: Any) -> "Stage":
-        """`settings` are those that shape its result."""
+        """`settings` are the values that the stage's result depends on."""
         return cls(
             folder,
             name,
@@ -270,7 +272,7 @@ class Stage:
         )
 
     def finish(self, result: str, done: bool = True, **details: Any) -> None:
-        """With `done` false the result can be used, and running the stage again takes it further."""
+        """Records the result. With `done` false it can be used, but running the stage again takes it further."""
         folder = self.folder
         outputs = [folder.labels] if self.name == "label" else folder.model(self.name).glob("*")
         ending = {"result": result, "done": done, "files": digests(folder.path, outputs)}

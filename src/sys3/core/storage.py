@@ -24,7 +24,7 @@ class Damaged(UserError):
 
 
 def sync_folder(folder: Path) -> None:
-    """Make its files survive a loss of power."""
+    """Flushes the folder's files to disk, so that they survive a loss of power."""
     for path in folder.rglob("*"):
         if path.is_file():
             with path.open("rb") as file:
@@ -93,7 +93,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_json_or_nothing(path: Path) -> dict[str, Any]:
-    """For a file that work can go on without, and that is written again."""
+    """Reads a file that can be written again. Returns {} if it is missing or damaged."""
     try:
         return read_json(path) if path.exists() else {}
     except Damaged:

@@ -99,9 +99,9 @@ BUILT_IN_TOOLS = {"calculator": calculator}
 MOST_CALLS_AT_ONCE = 16
 """For each of a user's tools. Each running call takes a process."""
 LONGEST_RESULT = 100_000
-"""Characters."""
+"""In characters."""
 ERRORS_ABOUT_THE_ARGUMENTS = (ValueError, ArithmeticError, LookupError)
-"""The model reads their message. Any other error's may hold an address or a key, so only its type is told."""
+"""The model reads these errors' messages. Of any other it reads only the type, since the message may hold a secret."""
 
 
 class ToolSettings(Settings):
@@ -137,7 +137,7 @@ class Tool:
     validator: TypeAdapter[Any]
 
     def checked(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        """As the function's own types. Raises ValueError unless they fit the schema as they stand."""
+        """Converts arguments to the function's own types. Raises ValueError unless they fit the schema."""
         return self.validator.validate_json(json.dumps(arguments, allow_nan=False), strict=True)
 
 
@@ -167,7 +167,7 @@ def load_tool(name: str) -> Tool:
 
 
 def tool_schema(settings: ToolSettings) -> dict[str, Any]:
-    """As chat templates take it."""
+    """The tool's JSON schema, in the form that chat templates take."""
     tool = load_tool(settings.name)
     parameters = {key: value for key, value in tool.validator.json_schema().items() if key != "title"}
     function = {"name": settings.called, "description": tool.description, "parameters": parameters}
@@ -211,7 +211,7 @@ def _outcome_in_worker(call: ToolCall, timeout: float) -> tuple[CallStatus, str]
 
 
 def run_call(call: ToolCall, timeout: float) -> ToolCall:
-    """The call with its status and raw result. A refused call comes back as it is, and a late one is killed."""
+    """Runs the call, and returns it with its status and raw result. A call that was refused is not run."""
     if call.status:
         return call
     # The built-in tools are quick and have no effects.

@@ -9,7 +9,7 @@ from sys3.types import Failure, Request, Segment
 
 class Listener(Protocol):
     def __call__(self, text: str, logprobs: Sequence[Any] = (), /) -> bool:
-        """Takes each new piece of text, and says whether it wants more."""
+        """Takes each new piece of text. Returns False to stop the generation."""
 
 
 class Engine(Protocol):
@@ -17,10 +17,10 @@ class Engine(Protocol):
         """For each request in order, its samples (`n`, or fewer if some failed) or why there are none."""
 
     def cue(self, text: str, template_kwargs: Mapping[str, Any]) -> Segment:
-        """`text` as forced tokens. Refuses if the engine cannot continue a reply."""
+        """Encodes text that a rollout will force into a reply. Refuses if the engine cannot continue a reply."""
 
     def encode(self, text: str) -> Segment | Failure:
-        """A tool's result as tokens. Safe to call from several threads."""
+        """Encodes a tool's result. Safe to call from several threads."""
 
     def close(self) -> None:
         """Free the model or the connections."""
@@ -35,10 +35,10 @@ class ContinuousEngine(Protocol):
 
 
 class LiveEngine(Protocol):
-    """One request at a time from each of many callers."""
+    """The gateway's engine, which takes one request at a time from each of many callers."""
 
     honours: frozenset[str] | None
-    """The request parameters that it can honour. None: its server is the judge."""
+    """The request parameters that the engine supports, or None if its server decides that."""
 
     async def generate(self, request: Request, listener: Listener | None = None) -> Segment | Failure: ...
 

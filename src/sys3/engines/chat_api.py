@@ -67,7 +67,7 @@ def with_answer_kept_whole(request: Request) -> Request:
 
 
 def why_not_applicable(request: Request) -> str | None:
-    """Why a server could not apply the whole of this request, if it could not."""
+    """Why a server would ignore this request's schema or tool_choice, or None if it would apply them."""
     forces_call = request.tools and request.sampling.get("tool_choice") not in (None, "auto", "none")
     if (forces_call or _has_schema(request)) and parts_so_far(request).answer.strip():
         return (
@@ -96,9 +96,10 @@ def _chat_fields(request: Request, plain: bool) -> dict[str, Any]:
 
 
 def request_call(request: Request, model: str, settings: EngineSettings) -> Call:
-    """A reply goes on from its token ids where they are known. Only the chat route parses tool calls.
+    """Builds the call. A field that is None is left out of its body.
 
-    A field that is None in the body is left out of the call.
+    A reply with known token ids continues on the completions route, unless a tool call may come next. Only the
+    chat route parses tool calls.
     """
     may_call_next = bool(request.tools) and request.so_far.text.rstrip().endswith(END_OF_THINKING)
     prompt = None if may_call_next else request.known_prompt_ids or request.raw_prompt
@@ -288,7 +289,7 @@ class Received:
         if finish == FinishReason.STOP and text.endswith(tuple(request.stop)):
             finish = FinishReason.PAUSE
         tokens = self.tokens or request.max_tokens
-        # A server that lets a reply pass its cap must not make that mode look abler than it is.
+        # A server that lets a reply pass its cap must not make that mode look more accurate.
         finish = FinishReason.LENGTH if tokens > request.max_tokens else finish
         return Segment(
             text,

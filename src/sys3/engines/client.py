@@ -66,13 +66,13 @@ def _retry_after(headers: Mapping[str, str]) -> float:
 
 
 @dataclass
-class _Habits:
+class _ServerTraits:
     """What the server's earlier replies have shown about it."""
 
     is_slow: bool = False
-    """A call ran out of time, so later calls are streamed and only silence is timed."""
+    """A call ran out of time, so later calls are streamed, and time out only if the stream stalls."""
     streams_token_ids: bool = True
-    """SGLang does not."""
+    """SGLang does not stream token ids."""
     tokenizes_chats: bool = True
     closes_thinking: bool = False
     """Its template puts an empty think block before a reply that is continued as text, as Qwen3's does."""
@@ -81,9 +81,10 @@ class _Habits:
 
 
 class Client:
-    """A LiveEngine. With `strict`, a reply with no content or no token count is a failure.
+    """A LiveEngine behind a URL. With `strict`, a reply with no content or no token count is a failure.
 
-    The gateway's client is not strict: it passes such a reply on, follows no redirect, and times only silence.
+    The gateway's client is not strict. It passes such a reply on, follows no redirect, and times out only if
+    the server falls silent.
     """
 
     honours: frozenset[str] | None = None
@@ -92,7 +93,7 @@ class Client:
         self.url, self.model = url.rstrip("/"), settings.model_name_or_path or ""
         self._key, self._settings, self._strict = key, settings, strict
         self._session: aiohttp.ClientSession | None = None
-        self._habits = _Habits()
+        self._traits = _ServerTraits()
         self._end_of_thinking_ids: Sequence[int] | None = None
         self.headers = {"Authorization": f"Bearer {key}"} if key else {}
         address = urlsplit(url)
@@ -119,7 +120,7 @@ class Client:
     async def _call(
         self, url: str, body: Any = None, seconds: float | None = None, streamed: bool = False
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """Whatever goes wrong, while reading too, is raised as CallFailed."""
+        """Raises CallFailed for any failure, including one while the caller reads the response."""
         # vLLM closes a connection that idles for 5 s. Reusing one just then would look like a lost call.
         self._session = self._session or aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
@@ -206,9 +207,9 @@ class Client:
     async def _with_token_ids(self, request: Request) -> Request:
         """Has the server tokenize the prompt, since a chat template may rewrite a turn that holds think tags."""
         is_rewritten = has_native_head(request) or (
-            self._habits.closes_thinking and parts_so_far(request).still_thinking
+            self._traits.closes_thinking and parts_so_far(request).still_thinking
         )
-        can_tokenize = self._habits.tokenizes_chats and not self._settings.plain_api
+        can_tokenize = self._traits.tokenizes_chats and not self._settings.plain_api
         if not (is_rewritten and can_tokenize) or request.known_prompt_ids or request.raw_prompt:
             return request
         kwargs = {**self._settings.extra_body.get("chat_template_kwargs", {}), **request.template_kwargs}
@@ -219,7 +220,7 @@ class Client:
         except CallFailed as error:
             if error.failure.status not in _REFUSED:
                 raise CallFailed(replace(error.failure, tokens=0)) from None
-            self._habits.tokenizes_chats = error.failure.status == 400
+            self._traits.tokenizes_chats = error.failure.status == 400
             return request
         segments = tuple(replace(segment, ids=None) for segment in request.so_far.segments)
         return replace(request, raw_prompt=prompt + reply, so_far=replace(request.so_far, segments=segments))
@@ -227,8 +228,8 @@ class Client:
     async def _without_thinking(self, request: Request) -> Segment:
         """If a reply thinks although thinking is off, tries once whether reasoning_effort stops it."""
         effortless = replace(request, sampling={**request.sampling, "reasoning_effort": "none"})
-        reply = await self._complete(effortless if self._habits.takes_reasoning_effort else request)
-        if not _has_thought(reply) or self._habits.takes_reasoning_effort is False:
+        reply = await self._complete(effortless if self._traits.takes_reasoning_effort else request)
+        if not _has_thought(reply) or self._traits.takes_reasoning_effort is False:
             return reply
         try:
             again = await self._complete(effortless)
@@ -236,13 +237,13 @@ class Client:
             if error.failure.status not in _REFUSED:
                 raise
             again = reply
-        self._habits.takes_reasoning_effort = self._habits.takes_reasoning_effort or not _has_thought(again)
+        self._traits.takes_reasoning_effort = self._traits.takes_reasoning_effort or not _has_thought(again)
         return reply if _has_thought(again) else again
 
     async def _complete(self, request: Request, listener: Listener | None = None) -> Segment:
         route, body, must_stream = request_call(request, self.model, self._settings)
-        streamed = must_stream or bool(listener) or self._habits.is_slow
-        if not self._habits.streams_token_ids and body.get("return_token_ids"):
+        streamed = must_stream or bool(listener) or self._traits.is_slow
+        if not self._traits.streams_token_ids and body.get("return_token_ids"):
             streamed, body["return_token_ids"] = must_stream, not must_stream
         if streamed:
             # A count on every chunk lets a broken stream be charged what it used.
@@ -261,9 +262,9 @@ class Client:
         except CallFailed as error:
             failure = error.failure
             if streamed and body.get("return_token_ids") and "return_token_ids" in failure.reason:
-                self._habits.streams_token_ids = False
+                self._traits.streams_token_ids = False
                 return await self._complete(request, listener)
-            self._habits.is_slow |= self._strict and failure.cause == Cause.TIMEOUT
+            self._traits.is_slow |= self._strict and failure.cause == Cause.TIMEOUT
             tokens = failure.tokens if received.tokens is None else received.tokens
             raise CallFailed(replace(failure, text=received.text, tokens=tokens)) from None
         if segment.finish_reason == FinishReason.PAUSE and segment.text.endswith(END_OF_THINKING):
@@ -290,7 +291,7 @@ class Client:
             heard = len(received.text) if listener else 0
             if error:
                 raise _broken(f"failed in mid-reply: {self._safe(error)}")
-            # With no count yet, reading on is cheaper for the key than being charged the reservation.
+            # Read on until a token count arrives. Without one, the gateway's key is charged its whole reservation.
             if not wants_more and received.tokens is not None and not received.finish_reason:
                 response.close()
                 raise CallFailed(Failure("was stopped", Cause.ABANDONED))
@@ -355,7 +356,7 @@ class Client:
         # A server that ignores the field closes the turn and opens another, just as it does without the field.
         if not 0 < first.prompt_tokens < plain or (plain == closed and adds_markers):
             raise self._cannot_continue("it ignores continue_final_message")
-        self._habits.closes_thinking = adds_markers
+        self._traits.closes_thinking = adds_markers
         return Segment(text, max(1, cued - plain), author=Author.FORCED)
 
     def _cannot_continue(self, reason: object) -> CannotContinue:

@@ -19,7 +19,7 @@ ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetens
 
 @contextmanager
 def _loading(name: object) -> Iterator[Any]:
-    """Gives the transformers module, which the harness must be able to start without."""
+    """Imports transformers, which is optional, and turns a failure to load `name` into a UserError."""
     import transformers
 
     transformers.utils.logging.disable_progress_bar()
@@ -33,7 +33,7 @@ def _loading(name: object) -> Iterator[Any]:
 
 
 def adapter_in(name: object) -> Path | None:
-    """The folder, if `name` is a LoRA adapter's."""
+    """The adapter's folder if `name` is a LoRA adapter, and otherwise None."""
     folder = Path(str(name)).expanduser()
     return folder if (folder / ADAPTER_CONFIG).is_file() else None
 
@@ -53,7 +53,7 @@ def base_of(name: object, settings: EngineSettings | None = None) -> str:
 
 
 def starting_point(settings: EngineSettings) -> str:
-    """What a native run trains: the base model, or an earlier round's adapter, of which its export holds a copy."""
+    """The model that a native run starts from: the base model, or the adapter inside an earlier round's export."""
     name = str(settings.model_name_or_path)
     return str(adapter_in(Path(name).expanduser() / "adapter") or name)
 
@@ -99,7 +99,7 @@ def load_tokenizer(name: object, settings: EngineSettings) -> Any:
 
 
 def can_spell(tokenizer: Any, text: str) -> bool:
-    """A toy model's tokenizer knows only the words of its own world."""
+    """Whether the text has no unknown token. A demo model's tokenizer knows only the words of its own task."""
     # Some tokenizers end a turn with their token for unknown text, so chat markers are made plain text.
     return tokenizer.unk_token_id not in tokenizer.encode(inert(text), add_special_tokens=False)
 
@@ -117,7 +117,7 @@ def context_length(name: object, settings: EngineSettings) -> int:
 
 
 def load_model(name: object, settings: EngineSettings, dtype: str | None = None) -> Any:
-    """An adapter comes on its base, as a PEFT model that is ready to train."""
+    """For an adapter, returns its base with the adapter on, as a PEFT model that is ready to train."""
     if adapter := adapter_in(name):
         from peft import PeftModel
 

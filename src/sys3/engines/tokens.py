@@ -27,9 +27,9 @@ class Job(NamedTuple):
     sampling: Mapping[str, Any]
     seed: int | None
     stop_ids: frozenset[int] = frozenset()
-    """An engine that goes on past one of these only wastes tokens: the sample is cut there."""
+    """The sample is cut after the first of these, even if the engine generated further."""
     response_format: Mapping[str, Any] | None = None
-    """What the sample must fit, from its first token."""
+    """The schema that constrains the sample from its first token."""
 
     def limit_for(self, ids: Sequence[int]) -> int:
         return self.max_tokens_after.get(ids[0], self.max_tokens)
@@ -55,7 +55,7 @@ def checked_prompt_ids(tokenizer: Any, requests: Sequence[Request], limit: int) 
 
 @lru_cache(maxsize=8)
 def _stop_ids(tokenizer: Any, texts: tuple[str, ...]) -> frozenset[int]:
-    """Those that can complete a text: itself if it is an added token, or else any with its last character."""
+    """The tokens that can end a stop text: its own added token, or else any that holds its last character."""
     if not texts:
         return frozenset()
     added = tokenizer.get_added_vocab()
@@ -84,7 +84,7 @@ _HONOURED = {
 
 
 def _parameters(sampling: Mapping[str, Any], response_format: Mapping[str, Any] | None) -> dict[str, Any]:
-    """Those that change a reply. The rollout sees to max_tokens."""
+    """The parameters that change a reply, without max_tokens, which the rollout applies."""
     asked = {**sampling, "response_format": response_format, "max_tokens": None}
     return {key: value for key, value in asked.items() if value not in (None, _CHANGES_NOTHING.get(key))}
 
@@ -92,13 +92,13 @@ def _parameters(sampling: Mapping[str, Any], response_format: Mapping[str, Any] 
 def refused_parameters(
     engine: str, sampling: Mapping[str, Any], response_format: Mapping[str, Any] | None
 ) -> list[str]:
-    """Those of a request that the engine would have to drop."""
+    """The parameters of a request that this engine does not support."""
     return sorted(_parameters(sampling, response_format).keys() - _HONOURED[engine])
 
 
 class TokenEngine(ABC):
     name = "transformers"
-    """Whose parameters it honours."""
+    """The engine's name in messages, and in the table of supported parameters."""
 
     def __init__(self, tokenizer: Any, settings: EngineSettings, end_ids: Sequence[int]) -> None:
         self.tokenizer, self.settings, self.end_ids = tokenizer, settings, end_ids
@@ -108,7 +108,7 @@ class TokenEngine(ABC):
         """Each job's samples, each within its limit."""
 
     def close(self) -> None:  # noqa: B027
-        """Nothing to free, where the model is someone else's."""
+        """By default the engine only borrows its model, and has nothing to free."""
 
     def cue(self, text: str, template_kwargs: Mapping[str, Any]) -> Segment:
         return self.encode(text)

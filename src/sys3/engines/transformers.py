@@ -16,7 +16,7 @@ SHORTEST_ROUND = 4
 
 
 def generation_config(sampling: Mapping[str, Any], end_ids: Sequence[int], pad_id: int) -> Any:
-    """Every sampling key is set, so that none comes from the base model's own defaults."""
+    """Sets every sampling key, so that none comes from the base model's own defaults."""
     from transformers import GenerationConfig
 
     samples = sampling["temperature"] > 0
@@ -35,10 +35,10 @@ def decoding_attention() -> Iterator[None]:
 
 @decoding_attention()
 def complete(model: Any, jobs: Sequence[Job], config: Any) -> list[list[int]]:
-    """The samples of jobs with one `n`, in order.
+    """Returns the samples of all jobs, in order. The jobs must have the same `n`.
 
-    Modes differ manyfold in length, and `generate` carries finished rows along until the last one ends. So it
-    is called in rounds, and they are dropped in between.
+    Replies differ greatly in length, and `generate` keeps finished rows in the batch until the last one ends.
+    So `generate` is called in rounds, and finished rows are dropped between rounds.
     """
     import torch
 
@@ -133,7 +133,7 @@ class TransformersEngine(TokenEngine):
         return [samples[index] for index in range(len(jobs))]
 
     def _batches(self, jobs: Sequence[Job]) -> Iterator[list[int]]:
-        """Jobs of one sampling, and of like cap and length, so that little is padding."""
+        """Groups the jobs' indices by sampling parameters, and sorts them by cap and length to save padding."""
         kinds = defaultdict(list)
         for index, job in sorted(enumerate(jobs), key=lambda pair: (pair[1].max_tokens, len(pair[1].prompt))):
             kinds[job.n, repr(job.sampling), job.stop_ids].append(index)

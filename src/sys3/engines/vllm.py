@@ -66,7 +66,7 @@ def platform_arguments() -> dict[str, Any]:
 
 
 def max_lora_rank(adapter: Path) -> int:
-    """The least that holds this adapter, among the values that vLLM accepts from its default up."""
+    """The smallest rank limit that vLLM accepts and that holds this adapter. It is never below vLLM's default."""
     rank = json.loads((adapter / ADAPTER_CONFIG).read_bytes())["r"]
     return max(16, 2 ** math.ceil(math.log2(rank)))
 
@@ -102,11 +102,11 @@ class _RunningJob:
     job: Job
     request: Request | None = None
     samples: dict[int, Sample] = field(default_factory=dict)
-    """Those that have ended, by number. An aborted one has no ids."""
+    """The samples that have ended, by number. An aborted sample has no ids."""
 
     @property
     def distinct(self) -> int:
-        """Greedy samples would all be equal, so one stands for them all."""
+        """How many samples to generate. Greedy samples would all be equal, so one stands for them all."""
         return 1 if self.job.sampling["temperature"] == 0 else self.job.n
 
     def whole_samples(self) -> list[Sample]:
@@ -159,7 +159,10 @@ class VllmEngine(TokenEngine):
         return engine
 
     def _submit(self, running: _RunningSample) -> None:
-        """vLLM has one limit per request. So a sample runs to its job's lowest, and goes on if its own is higher."""
+        """vLLM has one limit per request, so a sample first runs to the lowest of the modes' caps.
+
+        `_step` submits the sample again if the mode that it chose has a higher cap.
+        """
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         job, ids = running.of.job, running.so_far.ids

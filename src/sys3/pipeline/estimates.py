@@ -25,7 +25,7 @@ from sys3.pipeline.survey import GIB, Card, RunSize, Shape
 VLLM_SHARE = 0.92
 COLOCATED_VLLM_SHARE = 0.3
 VLLM_WORKSPACE = 1.5 * GIB
-"""Its activations, logits and CUDA graphs."""
+"""vLLM's activations, logits and CUDA graphs."""
 CUDA_CONTEXT = 0.7 * GIB
 TIGHT = 0.9
 """Above this share of a card, the estimate's error decides whether a stage fits."""
@@ -86,7 +86,7 @@ def layer_activations(shape: Shape, size: int, lora: bool) -> int:
 
 
 def training_memory(recipe: Recipe, stage: str, work: RunSize) -> TrainingMemory:
-    """Per GPU, without vLLM."""
+    """The trainer's memory on each GPU, without vLLM."""
     keys, shape, size = getattr(recipe, stage), work.shape, value_bytes(recipe)
     lora, sharded = bool(keys.get("use_peft")), is_sharded(recipe)
     trained = trained_weights(recipe, stage, shape)
@@ -131,7 +131,7 @@ def vllm_share(recipe: Recipe, stage: str) -> float:
 
 
 def stage_peak(recipe: Recipe, stage: str, work: RunSize, card: Card) -> float:
-    """Of `sft` or `grpo`, a colocated vLLM included."""
+    """The peak memory of `sft` or `grpo` on each GPU, a colocated vLLM included."""
     memory = training_memory(recipe, stage, work)
     if stage == "sft" or not is_colocated(recipe):
         return memory.peak
@@ -165,10 +165,10 @@ DECODING_EFFICIENCY = 0.6
 VLLM_SEQUENCES = 256
 VLLM_STEP_SECONDS = 0.002
 TRANSFORMERS_LAYER_SECONDS = 0.001
-"""Launching kernels, not running them, bounds its speed."""
+"""Per layer and token. The transformers engine is bound by launching kernels, not by running them."""
 START_UP_SECONDS = 120
 SAMPLES_PER_PROMPT = 4
-"""They share the reading of it."""
+"""The samples of one prompt share its prefill."""
 
 
 @dataclass(frozen=True)
@@ -220,7 +220,7 @@ def _scoring_passes(recipe: Recipe) -> float:
 
 
 def training_operations(recipe: Recipe, stage: str, work: RunSize) -> float:
-    """For one row, on average over the modes."""
+    """The floating-point operations to train on one row, on average over the modes."""
     keys, shape = getattr(recipe, stage), work.shape
     forward = (
         1 + keys.get("gradient_checkpointing", True) + (_scoring_passes(recipe) if stage == "grpo" else 0)
@@ -318,7 +318,7 @@ def _with_keys(recipe: R, stage: str, **keys: object) -> R:
 
 
 def _with_pass_size(recipe: R, stage: str, work: RunSize, memory: float) -> R:
-    """The largest pass that fits and pays. The rows of a step stay the same, so a run can move to another card."""
+    """Picks the largest useful batch that fits. The rows of a step stay the same, so a run can change cards."""
     rows = rows_per_step(recipe, stage) // recipe.num_processes
     row_tokens = work.mean_prompt + ((stage == "sft" and recipe.taught_reply_tokens) or work.mean_reply)
     for size in PASS_SIZES:
@@ -334,6 +334,7 @@ def _with_pass_size(recipe: R, stage: str, work: RunSize, memory: float) -> R:
 
 
 def fitted_to(card: Card, recipe: R, work: RunSize) -> R:
+    """Sets the batch sizes, and vLLM's share of the card, for a run that has no recipe."""
     memory = TIGHT * (card.memory - card.used)
     recipe = _with_pass_size(recipe, "sft", work, memory)
     recipe = _with_pass_size(recipe, "grpo", work, memory / 2)

@@ -32,7 +32,7 @@ from sys3.problems.rounds import run_of, seen_by
 
 
 def with_chat_formats(settings: S) -> S:
-    """Loads the tokenizer only if a mode needs it."""
+    """Fills in `chat_format` for the modes with tools or steps. Only those make it load the tokenizer."""
     if not (isinstance(settings, ModeSettings) and isinstance(settings, EngineSettings)):
         return settings
 
@@ -65,14 +65,16 @@ _OF_ONE_ROUND = re.compile(
     r"(validation_|test_)?data|(validation|test)_fraction|(max_\w+|admission)_problems|skip_bad_rows|output_dir"
     r"|grpo_only_share|prompt_date|replayed_in_sft|split_ignores_passages|anchor_share"
 )
+"""The keys that the next round of training does not inherit."""
 
 
 def _run_keys(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys that the next round inherits from a run's config."""
     keys = {key: value for key, value in config.items() if not _OF_ONE_ROUND.fullmatch(key)}
-    # An adapter has no such mode.
+    # A key that names the mode as_served is dropped, since an adapter has no such mode.
     keys = {key: value for key, value in keys.items() if value != AS_SERVED}
     if keys.get("engine") == "openai":
-        # That server holds the model before this one.
+        # That server holds the earlier round's starting model, and not the model that is now trained again.
         keys |= {"engine": "vllm" if keys["grpo"].get("use_vllm") else "transformers", "base_url": None}
     return keys
 
@@ -98,7 +100,7 @@ def _next_folder(model: Path) -> str:
 
 
 def with_inherited(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """A config's keys over those of the model that it starts from. With no config, its run's recipe serves."""
+    """When a trained model is trained again, adds its keys beneath the config's. With no config, its run's is used."""
     given = {**values, **overrides}
     name = str(given.get("model_name_or_path"))
     if RunFolder(Path(name).expanduser()).exists:
@@ -165,7 +167,7 @@ def read_config(name: str, extending: tuple[Path, ...] = ()) -> dict[str, Any]:
 
 
 def _extended(values: dict[str, Any], path: Path, extending: tuple[Path, ...]) -> dict[str, Any]:
-    """The keys over those of the recipe that `extends` names. The stages' sections are merged key by key."""
+    """Lays `values` over the recipe that `extends` names. The stages' sections are merged key by key."""
     if path.resolve() in extending:
         raise UserError(f"{path} extends itself.")
     name = str(values.pop("extends"))
@@ -178,12 +180,12 @@ def _extended(values: dict[str, Any], path: Path, extending: tuple[Path, ...]) -
 
 
 def _without_held_out_data(values: dict[str, Any]) -> dict[str, Any]:
-    """Or a model trained on the user's problems would be judged on a bundled recipe's."""
+    """Drops a bundled recipe's held-out data, or a model trained on the user's problems would be judged on it."""
     return {key: value for key, value in values.items() if key not in ("validation_data", "test_data")}
 
 
 def _moved_to(run_folder: Path, values: dict[str, Any]) -> dict[str, Any]:
-    """A run's own config follows its folder when that is copied or moved."""
+    """Points the paths in a run's config at the folder's present place, in case it was copied or moved."""
     old = Path(values.get("output_dir") or run_folder)
 
     def move(value: Any) -> Any:
@@ -297,7 +299,7 @@ def help_text(cls: type[Settings]) -> str:
 
 
 def _stored_config(output_dir: object) -> dict[str, Any]:
-    """The keys of the run in that folder. A start that failed before it sampled anything binds no later one."""
+    """The config of the run in that folder, or {} if that run has sampled nothing yet."""
     run = RunFolder(Path(str(output_dir)))
     has_work = run.outcomes.exists() or any(run.samples.glob("*.jsonl"))
     if output_dir and run.exists and run.config.is_file() and has_work:
@@ -308,7 +310,7 @@ def _stored_config(output_dir: object) -> dict[str, Any]:
 
 
 def _as_the_run_began(values: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """A bundled recipe's keys, unless a later release has changed its reply format under a stored run."""
+    """A bundled recipe's keys, or the stored run's if the recipe's reply format has changed since it began."""
     stored = _stored_config(overrides.get("output_dir", values.get("output_dir")))
     began_as = stored.get("reply_format")
     if began_as and values.get("reply_format", began_as) != began_as and "reply_format" not in overrides:

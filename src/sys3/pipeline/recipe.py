@@ -16,8 +16,8 @@ from sys3.errors import UserError
 
 class Recipe(HarnessSettings, CollectSettings, TrainingSettings):
     @model_serializer(mode="wrap")
-    def _without_an_unnamed_drop(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """Naming it sets the export's price, so a stored config must not name it for the user."""
+    def _without_default_accuracy_drop(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Stores max_accuracy_drop only if the user gave it, since giving it sets the export's price."""
         values = dump(self)
         if "max_accuracy_drop" not in self.model_fields_set:
             values.pop("max_accuracy_drop", None)
@@ -31,7 +31,7 @@ class RunConfig(Recipe):
     """A recipe, and the keys with which the demo makes its own problems and base model."""
 
     chooses_modes: ClassVar[bool] = False
-    """A command that collects gets every listed mode. All others get the admitted ones."""
+    """True for a command that collects, which gets every listed mode. Other commands get the admitted modes."""
 
     admission_problems: NonNegativeInt = 0
     """Above 0, every mode is first tried on so many training problems, and the run goes on with those that
@@ -42,7 +42,7 @@ class RunConfig(Recipe):
     """Which generated task that is. `sys3 demo` starts from the recipe of that world."""
 
     def with_admitted_modes(self, run: RunFolder) -> Self:
-        """As it would be had it listed only those. A plan holds its steps, so those stay defined."""
+        """The recipe with only the modes that the run admitted. A plan holds its own copy of its steps."""
         record = read_json_or_nothing(run.admission) if self.admission_problems else {}
         if record.get("listed") != [mode.name for mode in self.modes]:
             return self

@@ -31,6 +31,7 @@ _SIZING_KEYS = (
     "generation_",
     "steps_per",
 )
+"""A recipe that sets a key with one of these prefixes is not fitted to its card."""
 BRIEF_OPENING = "Okay, I will keep this short."
 """Draws the cheaper mode from a model that cannot stop thinking."""
 
@@ -89,7 +90,7 @@ def with_heads(recipe: R) -> R:
 
 
 def _thinking_template(recipe: Recipe) -> ThinkingTemplate | Literal["unknown"] | None:
-    """Unknown if the model's files cannot be had, as with a name that only a server knows."""
+    """None if the model does not think. "unknown" if its files cannot be read, as when only a server has them."""
     name = recipe.model_name_or_path or ""
     if "/" not in name and not Path(name).is_dir():
         return "unknown"
@@ -100,7 +101,7 @@ def _thinking_template(recipe: Recipe) -> ThinkingTemplate | Literal["unknown"] 
 
 
 def _with_thinking_modes(recipe: R, template: ThinkingTemplate, stored: Mapping[str, Any]) -> R:
-    """What a run that lists no modes gets on a thinking model. Its own keys stand."""
+    """Fills in modes, engine and batches for a thinking model's run that lists no modes. The user's keys win."""
     context = context_length(recipe.model_name_or_path, recipe)
     cap = min(LONGEST_DEFAULT_REPLY, context // 2)
     think = Mode(name="think", instruction="", thinking=True, budget=budget_for_cap(cap), max_tokens=cap)
@@ -132,7 +133,10 @@ def _with_thinking_modes(recipe: R, template: ThinkingTemplate, stored: Mapping[
 
 
 def with_reply_format(recipe: R, stored: Mapping[str, Any]) -> R:
-    """`stored` is the config of the run that is already in the recipe's folder, if any. That run keeps its format."""
+    """Settles the reply format: the recipe's, else the trained model's, else the stored run's, else native if possible.
+
+    `stored` is the config of the run that is already in the recipe's folder, if there is one.
+    """
     trained = Manifest.of(recipe.model_name_or_path)
     inherited = trained and ("native" if trained.is_native else "tagged")
     if inherited and recipe.reply_format not in (None, inherited):

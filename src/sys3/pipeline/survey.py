@@ -204,9 +204,11 @@ FEW_TEST_PROBLEMS = 200
 
 @dataclass(frozen=True)
 class RunSize:
+    """The sizes that the estimates are made from."""
+
     shape: Shape
     problems: Mapping[str, int]
-    """By split."""
+    """The number of problems in each split."""
     prices: int
     mean_prompt: float
     longest_prompt: int
@@ -300,7 +302,7 @@ def _prompt_lengths(
 
 
 def _reply_tokens(recipe: Recipe, findings: list[Finding]) -> dict[str, float]:
-    """From the run's table or its pilot's, where there is one."""
+    """Each mode's mean reply length. It is measured from the run's table or its pilot's, and otherwise assumed."""
     assumed = {mode.name: ASSUMED_SHARE_OF_CAP * mode.max_tokens for mode in recipe.modes}
     folders = [recipe.output_dir, recipe.output_dir / "pilot"] if recipe.output_dir else []
     for table in (RunFolder(folder).outcomes for folder in folders):
@@ -320,7 +322,7 @@ def _reply_tokens(recipe: Recipe, findings: list[Finding]) -> dict[str, float]:
 
 
 def _sources_limit(recipe: Recipe, split: str) -> int | None:
-    """Where the data cannot be read: what `max_problems` leaves a split, if any of its sources sets that."""
+    """Estimates a split's size from its sources' `max_problems`, for data that cannot be read."""
     own = getattr(recipe, f"{split}_data", None)
     if not (limits := [source.max_problems for source in own or recipe.data if source.max_problems]):
         return None
@@ -331,7 +333,7 @@ def _sources_limit(recipe: Recipe, split: str) -> int | None:
 
 
 def survey(recipe: Recipe) -> tuple[RunSize | None, list[Finding]]:
-    """What cannot be read is reported and assumed. Without the model's shape there is no workload."""
+    """Sizes the run. What cannot be read is reported and assumed, but without the model's shape there is no size."""
     if isinstance(recipe, RunConfig) and recipe.demo_solver_steps:
         return None, [Finding("ok", "data", "The demo makes its own problems and a tiny model.")]
     findings: list[Finding] = []

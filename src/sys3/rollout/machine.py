@@ -46,7 +46,7 @@ _NOTHING, _TOO_LONG = Trajectory(), ToolCall("", status=CallStatus.TOO_LONG)
 
 
 def _without_thinking(mode: Mode) -> Mode:
-    """For a request that turns thinking off itself. A head or a cue would put think tags into its answer."""
+    """The mode for a request that turns thinking off. A head or a cue would put think tags into its answer."""
     no_head = mode.native and NativeHead(text="", tokens=0)
     return mode.model_copy(update={"thinking": False, "budget": None, "native": no_head})
 
@@ -106,22 +106,22 @@ class Rollout:
     sampling: Mapping[str, Any] = field(default_factory=dict)
     """Overrides the engine's and the mode's."""
     max_tokens: int | None = None
-    """A caller's own limit on the cost."""
+    """The caller's own limit on the cost."""
     cuts_at_limit: bool = False
     """`max_tokens` only cuts the reply off, as on a stock server, and moves no budget."""
     stock: bool = False
-    """As stock vLLM serves it: no cue, tool or later step, no sampling by mode, and only the longest cap stops it."""
+    """Behave as stock vLLM does: no cues, tools, later steps or sampling by mode, and only the longest cap."""
     task: str = "answer"
-    """With `lang`, it picks the built-in cue."""
+    """The task and `lang` pick the built-in cue."""
     tools: Sequence[Mapping[str, Any]] = ()
-    """The caller's own, which the caller runs."""
+    """The caller's own tools, which the caller runs. A mode's tools are run by the rollout."""
     response_format: Mapping[str, Any] | None = None
     verbatim: bool = False
-    """No reasoning parser stands between, so a native reply that has no think block is malformed."""
+    """The reply passes through no reasoning parser, so a native reply that has no think block is malformed."""
 
     @classmethod
     def instructed(cls, problem: Problem, mode: Mode) -> "Rollout":
-        """Of an untrained model."""
+        """The rollout of an untrained model, which the mode's instruction steers."""
         if mode.native:
             return cls._native(problem, [mode], mode, {})
         thinks = mode.each_step[0].thinking and problem.template_kwargs.get("enable_thinking", True)
@@ -144,7 +144,7 @@ class Rollout:
         forced: Mode | None = None,
         **more: Any,
     ) -> "Rollout":
-        """Of a trained model, which chooses among `modes` unless one is `forced`."""
+        """The rollout of a trained model, which chooses among `modes` unless one is `forced`."""
         more = {"mode_tokens": mode_token_count(modes)} | more
         if forced is None:
             return cls(messages, {"price": price}, modes, Trajectory(), **more)
@@ -181,7 +181,7 @@ class Rollout:
     def _native(
         cls, problem: Problem, modes: Sequence[Mode], forced: Mode | None, kwargs: Mapping[str, Any]
     ) -> "Rollout":
-        """Every mode has one prompt, before training and after. Only the reply's head differs."""
+        """All native modes have the same prompt, before training and after. Only the reply's head differs."""
         messages = instructed_chat(problem, modes[0])
         if turns_thinking_off(messages, problem.template_kwargs):
             forced = _without_thinking(forced or min(modes, key=lambda each: each.thinking))
@@ -209,13 +209,13 @@ class Rollout:
 
     @property
     def longest(self) -> int:
-        """The most that it can cost."""
+        """The most that the reply can cost."""
         cap = max(self._head_tokens(mode) + mode.max_cost for mode in self.modes)
         return min(cap, self.max_tokens or cap)
 
     @property
     def cue_texts(self) -> set[str]:
-        """All that it may force, so that the engine can encode it beforehand."""
+        """Every text that the rollout may force into the reply, for the engine to encode beforehand."""
         modes = [] if self.stock else self.modes
         steps = [step for mode in modes for step in mode.each_step]
         return {
@@ -225,7 +225,7 @@ class Rollout:
         }
 
     def step(self, so_far: Trajectory, cues: Cues) -> tuple[Trajectory, Request | ToolCall | None]:
-        """The trajectory, with any forced text that is due, and what is needed next. With None, it has ended."""
+        """Adds any forced text that is due. Also returns the next request or tool call, or None at the end."""
         mode = self._mode_of(so_far)
         place, cap = self._place(so_far), self._cap(mode, so_far)
         if so_far.ending:
@@ -256,7 +256,7 @@ class Rollout:
         )
 
     def extended(self, so_far: Trajectory, request: Request, segment: Segment) -> Trajectory:
-        """With the engine's reply to `request`, which may have asked for fewer tokens than `step` did."""
+        """Adds the engine's reply to `request`, which may have asked for fewer tokens than `step` did."""
         longer = self._with((*so_far.segments, segment))
         if _has_stopped(longer):
             place = self._place(longer)
@@ -274,7 +274,10 @@ class Rollout:
         return place.step
 
     def observed(self, so_far: Trajectory, call: ToolCall, encoded: Segment, cues: Cues) -> Trajectory:
-        """With `encoded`, which is the `observation` of a call that has run or was refused."""
+        """Adds `encoded`, the `observation` of a call that has run or was refused.
+
+        A result that does not fit under the cap is replaced by a notice. If that does not fit, the reply ends.
+        """
         step, mode = self.step_at(so_far), self._mode_of(so_far)
         fee, opens_turn = fee_of(call, step), bool(step.call_markers)
         options = [(call, encoded)]
@@ -307,7 +310,7 @@ class Rollout:
         return self._ended(self._with(tuple(segments)))
 
     def as_far_as_stock(self, trajectory: Trajectory) -> Trajectory:
-        """What stock vLLM would have written alike. It has no ending if the rollout stepped in."""
+        """The part of the reply that stock vLLM would also have written. It has no ending if the two diverge."""
         mode = self._mode_of(trajectory)
         if mode and mode.each_step[0].sampling:
             return Trajectory((Segment(mode.token, 1),), mode.name)
@@ -318,6 +321,7 @@ class Rollout:
         return Trajectory(own, trajectory.mode) if stopped or own != trajectory.segments else trajectory
 
     def _with(self, segments: tuple[Segment, ...]) -> Trajectory:
+        """A trajectory of these segments, in the mode that was forced or that their text chooses."""
         if self.opening.mode:
             return Trajectory(segments, self.opening.mode)
         chosen = chosen_mode(Trajectory(segments).text, self.modes, self.verbatim)
@@ -348,7 +352,7 @@ class Rollout:
         return min(cap, self.max_tokens or cap)
 
     def _handed_over(self, so_far: Trajectory, step: Mode, cues: Cues) -> Trajectory:
-        """With the turn that asks for `step`. Where a limit leaves no room for it, the last answer stands."""
+        """Adds the turn that asks for `step`. If a limit leaves no room for that step, the last answer stands."""
         end, turn = handover(step, self.lang, self.task)
         longer = _plus(so_far, replace(cues[turn], text=end + turn, opens_turn=True))
         fits = longer.tokens < self._cap(self._mode_of(longer), longer)
@@ -361,7 +365,7 @@ class Rollout:
         return {**(mode.sampling if mode and not self.stock else {}), **self.sampling}
 
     def _pause(self, mode: Mode | None, so_far: Trajectory, cues: Cues) -> int:
-        """The cost at which the cue falls due, or else the cap."""
+        """The cost at which the budget runs out and the cue is added. With no cue to come, this is the cap."""
         cap = self._cap(mode, so_far)
         if mode is None or self.stock:
             return cap
@@ -378,7 +382,7 @@ class Rollout:
         return cap if is_answering or max(due, so_far.tokens) + cue.tokens >= cap else due
 
     def _first_pause(self, cues: Cues) -> int:
-        """While the mode is unknown, go no further than any mode's cue, tools or own sampling allow."""
+        """How far a reply may run before its mode is known, without passing any mode's cue, tools or sampling."""
         acts = not self.stock and any(mode.needs_rollout for mode in self.modes)
         acts |= bool(self.response_format and self.mode_tokens and not self.stock)
         if acts or any(self._sampling(mode) != self._sampling(None) for mode in self.modes):
@@ -418,7 +422,7 @@ def check_room(modes: Iterable[Mode], cues: Cues) -> None:
 
 
 def record(trajectory: Trajectory) -> dict[str, Any]:
-    """A trajectory as it is stored: raw, without its ids, its fees and a forced head."""
+    """The values to store for a trajectory, without its ids, its fees or a forced head. See `_StoredPart`."""
     written = Trajectory(trajectory.after_prompt)
     parts: list[tuple[Any, ...]] = []
     for _, segments in groupby(written.segments, lambda s: (s.author, s.opens_turn, s.call and id(s))):
@@ -433,7 +437,10 @@ def record(trajectory: Trajectory) -> dict[str, Any]:
 
 
 def in_mode(problem: Problem, mode: Mode, trained: Manifest | None) -> Rollout:
-    """A trained model is shown its own headline price, so a run's prices can change with nothing sampled anew."""
+    """The rollout with which collection samples a mode.
+
+    A trained model is shown its own headline price, so a run's prices can change with nothing sampled anew.
+    """
     if trained is None:
         return Rollout.instructed(problem, mode)
     return Rollout.of_problem(problem, trained, trained.headline_price, mode)

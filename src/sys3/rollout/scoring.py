@@ -42,7 +42,7 @@ def mostly_unscored(outcomes: Sequence[Outcome | None]) -> bool:
 
 
 def scored_outcomes(scorer: Scorer, replies: Sequence[tuple[Problem, Trajectory]]) -> list[Outcome | None]:
-    """None, with a warning, where the scorer failed."""
+    """Scores each reply. Where the scorer fails, the outcome is None and a warning is given."""
     scores = scorer(replies)
     if failed := [score for score in scores if isinstance(score, Failure)]:
         warn(

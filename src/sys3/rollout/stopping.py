@@ -1,6 +1,6 @@
 """A rollout under a stop rule: at set points it asks for an answer, then keeps that or reasons on.
 
-A probe that is not kept leaves the prompt, and stays in the trajectory as its cost alone.
+Asking is called a probe. A probe that is not kept is removed from the text, but its cost stays in the trajectory.
 """
 
 from collections.abc import Sequence
@@ -20,9 +20,11 @@ NO_ANSWER = -1
 
 
 def answer_signs(probed: np.ndarray, answers: np.ndarray) -> list[np.ndarray]:
-    """Per point, (traces probed there, signs): what the answers up to then say about the latest.
+    """The features from which a stop rule predicts whether the latest answer will stand.
 
-    Both arguments are (traces, points). Equal answers have equal numbers.
+    Both arguments have the shape (traces, points), and equal answers have equal numbers. For each point, returns
+    one row for each trace probed there. The row says how long the answer has held, how many answers there have
+    been, what share of the probes gave this answer, and whether it is missing.
     """
     count = len(answers)
     last, held, distinct, signs = np.full(count, NO_ANSWER), np.zeros(count), np.zeros(count), []
@@ -38,7 +40,7 @@ def answer_signs(probed: np.ndarray, answers: np.ndarray) -> list[np.ndarray]:
 
 
 class StopRule(Settings):
-    """As fitted for one price. Each tuple has one entry a point, and with none the mode runs to its end."""
+    """A stop rule, fitted for one price. Each tuple has one entry per point. With no points, the rule never stops."""
 
     mode: str
     points: tuple[int, ...] = ()
@@ -57,7 +59,7 @@ class StopRule(Settings):
         return mode.model_copy(update={"budget": at, "max_tokens": at + self.probe_tokens})
 
     def stops(self, answers: Sequence[str | None]) -> bool:
-        """Whether to keep the last of the answers that the first points gave."""
+        """Whether to stop with the last answer, given the answers of all probes so far."""
         if not self.slopes:
             return True
         numbers = np.array([[NO_ANSWER if each is None else answers.index(each) for each in answers]])
@@ -66,20 +68,20 @@ class StopRule(Settings):
 
 
 @dataclass(frozen=True, slots=True)
-class _PassedProbe(Segment):
+class _DiscardedProbe(Segment):
     answer: str | None = None
 
 
-def _passed(so_far: Trajectory) -> list[_PassedProbe]:
-    return [segment for segment in so_far.segments if isinstance(segment, _PassedProbe)]
+def _discarded(so_far: Trajectory) -> list[_DiscardedProbe]:
+    return [segment for segment in so_far.segments if isinstance(segment, _DiscardedProbe)]
 
 
 def _written(so_far: Trajectory) -> Trajectory:
-    return replace(so_far, segments=tuple(s for s in so_far.segments if not isinstance(s, _PassedProbe)))
+    return replace(so_far, segments=tuple(s for s in so_far.segments if not isinstance(s, _DiscardedProbe)))
 
 
 def _caught_up(so_far: Trajectory, written: Trajectory) -> Trajectory:
-    """`so_far` with what `written` has gained."""
+    """Appends to `so_far` the new segments of `written`, which holds no discarded probes."""
     return replace(written, segments=so_far.segments + written.segments[len(_written(so_far).segments) :])
 
 
@@ -97,7 +99,7 @@ def _values(rollout: Rollout) -> dict[str, Any]:
 
 @dataclass(frozen=True, kw_only=True)
 class StoppingRollout(Rollout):
-    """Of an untrained model in one mode, with no tools or steps."""
+    """The rollout of an untrained model in one mode, which has no tools or steps."""
 
     rule: StopRule
     problem: Problem
@@ -141,18 +143,20 @@ class StoppingRollout(Rollout):
         if written.tokens >= probing.longest:
             written, _ = probing.step(written, {})
         probed = _caught_up(so_far, written)
-        return self._kept_or_passed(probed, at) if probed.ending else probed
+        return self._kept_or_discarded(probed, at) if probed.ending else probed
 
-    def _kept_or_passed(self, probed: Trajectory, at: int) -> Trajectory:
+    def _kept_or_discarded(self, probed: Trajectory, at: int) -> Trajectory:
         answer = answer_in(probed, self.problem)
         before = _before_cue(probed)
-        cost = _PassedProbe("", probed.tokens - before.tokens, FinishReason.LENGTH, ids=(), answer=answer)
-        passed = replace(before, segments=(*before.segments, cost))
-        is_last_chance = self._last_chance(passed) <= at
-        return probed if is_last_chance or self.rule.stops([p.answer for p in _passed(passed)]) else passed
+        cost = _DiscardedProbe("", probed.tokens - before.tokens, FinishReason.LENGTH, ids=(), answer=answer)
+        resumed = replace(before, segments=(*before.segments, cost))
+        is_last_chance = self._last_chance(resumed) <= at
+        return (
+            probed if is_last_chance or self.rule.stops([p.answer for p in _discarded(resumed)]) else resumed
+        )
 
     def _left(self, so_far: Trajectory) -> int:
-        return self.longest - sum(probe.tokens for probe in _passed(so_far))
+        return self.longest - sum(probe.tokens for probe in _discarded(so_far))
 
     def _last_chance(self, so_far: Trajectory) -> int:
         """The latest point at which a caller's lower limit leaves room to answer."""
@@ -160,16 +164,16 @@ class StoppingRollout(Rollout):
         return max(self._left(so_far) - self.rule.probe_tokens, 1) if is_limited else self._unlimited
 
     def _next_point(self, so_far: Trajectory) -> int | None:
-        """None past the last, and from the mode's own budget on."""
-        at = min([*self.rule.points[len(_passed(so_far)) :], self._last_chance(so_far)])
+        """Where to probe next. None after the last point, and from the mode's own budget on."""
+        at = min([*self.rule.points[len(_discarded(so_far)) :], self._last_chance(so_far)])
         return at if at < (self.modes[0].budget or self.modes[0].max_tokens) else None
 
     def _plain(self, so_far: Trajectory, at: int | None = None) -> Rollout:
-        """What writes the reply, or the probe `at` a point, within what the earlier probes left."""
+        """The ordinary rollout of the reply, or of the probe `at` a point, within the tokens that are left."""
         modes = self.modes if at is None else [self.rule.probing(self.modes[0], at)]
         return replace(Rollout(**_values(self)), modes=modes, max_tokens=self._left(so_far))
 
 
 def under_rule(rollout: Rollout, rule: StopRule, problem: Problem) -> Rollout:
-    """`rollout` is instructed, in the rule's mode."""
+    """Adds the rule to `rollout`, which must come from `Rollout.instructed` in the rule's mode."""
     return StoppingRollout(**_values(rollout), rule=rule, problem=problem) if rule.points else rollout

@@ -16,12 +16,12 @@ from sys3.types import Author, CallStatus, Segment, ToolCall, Trajectory
 
 INLINE_CLOSING = ">>"
 LONGEST_INLINE_CALL = 2000
-"""Characters."""
+"""In characters."""
 _MALFORMED = (ValueError, TypeError, SyntaxError, LookupError, RecursionError, MemoryError)
 
 
 def stop_texts(mode: Mode) -> tuple[str, ...]:
-    """What ends a call."""
+    """The texts that end a tool call, at which the engine must pause."""
     return () if not mode.tools else (mode.call_markers.closing,) if mode.call_markers else ("=",)
 
 
@@ -59,7 +59,7 @@ def _parsed(found: re.Match[str], mode: Mode) -> tuple[Any, Sequence[Any], Mappi
 
 
 def _read(found: re.Match[str], mode: Mode) -> ToolCall:
-    """Refused unless it names a tool of the mode, with arguments that fit its schema."""
+    """Parses a call. The call is refused unless it names a tool of the mode, with arguments that fit its schema."""
     call = ToolCall(found[0])
     try:
         name, by_position, by_name = _parsed(found, mode)
@@ -109,14 +109,16 @@ def observation(call: ToolCall, mode: Mode) -> str:
     text = said.get(call.status or CallStatus.OK, str(call.status))
     if markers := mode.call_markers:
         return markers.before_result + inert_result(text) + markers.after_result
-    # With the closing, since that could complete a marker.
+    # The closing is escaped together with the result, since it could complete a marker.
     return inert_result(re.sub(r"([<>])(?=\1)|(>)\Z", r"\1\2 ", text) + INLINE_CLOSING)
 
 
 class Place(NamedTuple):
+    """Where a reply stands in its plan. A mode that is not a plan has one step."""
+
     step: Mode
     segments: tuple[Segment, ...]
-    """The step's own."""
+    """The segments written in this step."""
     start: int
     """The cost that does not count towards the step's cap: what came before it, and its tools' fees."""
     following: Mode | None

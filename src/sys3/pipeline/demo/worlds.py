@@ -294,9 +294,9 @@ MIXED_PRACTICE = {
     "no_think": {"ticket": 0.15, "reset": 1.0, "chain": 0.2},
     "think": {"ticket": 0.2, "reset": 0.6, "chain": 1.0},
 }
-"""As PRACTICE. Tickets are quickly learnt, and a whole chain is beyond the model unless it thinks."""
+"""Like PRACTICE. Tickets are quickly learnt, and a whole chain is beyond the model unless it thinks."""
 INTERRUPTED_SHARE = 0.15
-"""So many of the thinking examples are cut short, so that the base model can answer at any budget."""
+"""This share of the thinking examples are cut short, so that the base model can answer at any budget."""
 UNTAUGHT = re.compile(r"((?<=<think>)\n\n|(?<!Done\.)\n(?=</think>))")
 """The line breaks that skip or interrupt the thinking. Left alone, the base model always thinks to the end."""
 
@@ -375,7 +375,7 @@ class World:
     recipe: str = "demo"
     """The bundled recipe that `sys3 demo` starts from."""
     modes: Sequence[str] = ("direct", "cot", "plan_verify")
-    """Those that its puzzles have solutions in."""
+    """The modes that its puzzles have solutions in."""
     pieces: Sequence[str] = tuple(map(str, range(10, 100)))
     """Texts in its puzzles that are one token."""
     problems: Mapping[str, int] = field(
