@@ -113,6 +113,7 @@ def test_the_command_passes_a_sound_recipe_without_weights(files, flags, tmp_pat
     ("keys", "card", "topic", "key"),
     [
         ((), RTX_4090, "memory", "grpo.per_device_train_batch_size"),
+        (("grpo.per_device_train_batch_size", 1), replace(H100, memory=20 * GIB), "memory", "max_tokens; or"),
         (("sft.use_peft", "false", "sft.per_device_train_batch_size", 32), H100, "memory", "sft.use_peft"),
         (
             ("grpo.vllm_gpu_memory_utilization", 0.05),

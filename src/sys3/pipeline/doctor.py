@@ -13,7 +13,13 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from sys3.config.stages import STAGES
-from sys3.config.training import TRL_NUM_GENERATIONS, planned_steps, problems_of, rows_per_step
+from sys3.config.training import (
+    TRL_BATCH_SIZE,
+    TRL_NUM_GENERATIONS,
+    planned_steps,
+    problems_of,
+    rows_per_step,
+)
 from sys3.engines.vllm import WITHOUT_NVCC
 from sys3.pipeline.estimates import (
     TIGHT,
@@ -289,6 +295,8 @@ def check_gpu_memory(recipe: Recipe, work: RunSize, card: Card | None) -> Iterat
     for stage in ("sft", "grpo"):
         keys, with_vllm = getattr(recipe, stage), stage == "grpo" and is_colocated(recipe)
         fixes = [f"lower {stage}.per_device_train_batch_size and raise {stage}.gradient_accumulation_steps"]
+        if keys.get("per_device_train_batch_size", TRL_BATCH_SIZE) == 1:
+            fixes = ["lower the modes' max_tokens"]
         if not keys.get("use_peft"):
             fixes.append(f"{stage}.use_peft: true, or more num_processes with accelerate_config: fsdp")
         if with_vllm:
