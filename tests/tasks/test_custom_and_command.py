@@ -1,10 +1,13 @@
 import json
+import re
 import sys
+from pathlib import Path
 
 import pytest
 
 from sys3.cli import main
 from sys3.config.data import TaskSettings
+from sys3.core import instructions
 from sys3.errors import UserError
 from sys3.grading.scorer import load_scorer
 from sys3.types import Ending, Problem, Segment, Trajectory
@@ -90,6 +93,19 @@ def test_grade_uses_a_custom_grader(capsys, tmp_path):
     text = "Completion;Keywords\nred;red\nred;blue\n"
     printed = graded(capsys, tmp_path, "replies.csv", text, "--grader", "my_graders:has_keywords")
     assert [row["correct"] for row in printed] == [True, False]
+
+
+def test_the_manuals_two_tasks_grade_its_examples(capsys, tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs/extending.md").read_text("utf-8")
+    function, scorer, table_row = re.findall(r"```python\n(.*?)```", page, re.DOTALL)[:3]
+    slogan, words = re.findall(r"echo '(.*)' \| sys3 grade", page)
+    (tmp_path / "checks.py").write_text(function)
+    (tmp_path / "manuals_words.py").write_text(scorer)
+    monkeypatch.syspath_prepend(tmp_path)
+    tasks = eval("{" + table_row.replace("sys3.grading.words", "manuals_words") + "}", vars(instructions))
+    monkeypatch.setitem(instructions.TASKS, "words", tasks["words"])
+    assert graded(capsys, tmp_path, "a.jsonl", slogan, "--scorer", "checks.py:coverage")[0]["correct"] == 0.5
+    assert graded(capsys, tmp_path, "b.jsonl", words)[0]["correct"] is True
 
 
 @pytest.mark.parametrize(

@@ -403,3 +403,40 @@ def test_a_list_that_hedges_a_label_with_a_plain_word_is_wrong(wrapper):
     assert grade(wrapper.format("top_up_failed"), "top_up_failed").correct
     for hedge in ("top_up_failed, refund", "refund / top_up_failed"):
         assert not grade(wrapper.format(hedge), "top_up_failed").correct
+
+
+@pytest.mark.parametrize(
+    "frame", ["{}", "Answer: {}", "\\boxed{{{}}}", "<answer>{}</answer>", "So it is {}."]
+)
+@pytest.mark.parametrize("separator", [", ", "; ", " and "])
+@pytest.mark.parametrize("gold", ["True", "no", "B", "5", "card_arrival", "ash"])
+def test_a_list_of_equal_items_does_not_earn_the_item(gold, separator, frame):
+    assert grade(frame.format(gold), gold).correct
+    assert not grade(frame.format(gold + separator + gold), gold).correct
+
+
+@pytest.mark.parametrize(
+    ("reply", "right", "wrong"),
+    [
+        ("Answer: True, True", "True, True", "True"),
+        ("The answer is B, B is the only metal.", "B", "A"),
+        ("Answer: True, True - both hold", "True, True", "True"),
+        ("Answer: B B) argon", "B", "A"),
+        ("The answer is 5 and 5 is prime.", "5", "4"),
+        ("Answer: True\n\nTrue", "True", "False"),
+        ("\\boxed{unknown (yes)}", "unknown", "yes"),
+        ("Answer: not enough information - no", "not enough information", "no"),
+        ("The first premise is **true**.\n\n\\boxed{\\text{Uncertain}}", "Uncertain", "True"),
+        ("yes\n\nunknown", "unknown", "yes"),
+        ("Answer: unanswerable (5)", "unanswerable", "5"),
+        ("Answer: Yes, although the cause is unknown.", "yes", "no"),
+        ("Answer: 5 (the rest is unknown)", "5", "unknown"),
+        ("Answer: refund (card_arrival)", "card_arrival", "refund"),
+        ("Paris\n\nNew York\n\nRio de Janeiro", "Rio de Janeiro", "Paris"),
+        ("ash\n\nash, elm", "ash, elm", "ash"),
+        ("Paris\n\nHope this helps!", "Paris", "Rome"),
+    ],
+)
+def test_a_reply_does_not_earn_golds_of_two_kinds_or_lengths(reply, right, wrong):
+    assert grade(reply, right).correct
+    assert not grade(reply, wrong).correct

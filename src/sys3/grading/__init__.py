@@ -1,4 +1,7 @@
-"""Tasks, one file each: what makes a reply right. The names here find and compare short answers."""
+"""Scores replies. `scorer` hands each reply to its problem's task, and `base` defines what a task is.
+
+Each task has a file of its own. The names that are exported here find and compare short answers.
+"""
 
 from sys3.grading.answer import Verdict, extract_answer, grade, marked_answer
 from sys3.grading.answers.comparison import answers_agree, group_answers, same_answer

@@ -1,6 +1,6 @@
 """The task `agreement`: with no gold, a reply must give the commonest answer of the baseline mode.
 
-This file compares short answers, and tells which other task suits longer ones. Collection counts the votes.
+This file compares short answers, and chooses another task for longer ones. `outcomes.verdicts` counts the votes.
 """
 
 import re
@@ -69,7 +69,7 @@ def task_of(problem: Problem, replies: Iterable[str]) -> str:
 
 
 def majority(task: TaskScorer, problem: Problem, answers: Iterable[str | None]) -> str:
-    """The commonest answer. A tie goes to the earlier one. With none it is empty, and no reply agrees with that."""
+    """The commonest answer, or the earliest of those that tie. With no answers it is "", which no reply equals."""
     counts: Counter[str] = Counter()
     for answer in filter(None, answers):
         counts[next((seen for seen in counts if task.same(problem, answer, seen)), answer)] += 1

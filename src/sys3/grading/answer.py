@@ -1,7 +1,9 @@
 """The tasks `answer` and `choice`: the reply must give the gold answer, or the right option.
 
-The answer is in the reply's last box, after its last marker, or else at its close. The gold answer says only
-what kind of answer to look for, never which one, so a reply gains nothing by listing candidates.
+The answer is in the reply's last box, after its last marker, or else in its last sentences. The search is told
+the gold answer's kind and length, but never its value, so it cannot pick the right one from a list of guesses.
+
+`grade` is the place to start. It calls `find_answer`, and then `same_answer`.
 """
 
 import json
@@ -14,7 +16,7 @@ from sys3.errors import UserError
 from sys3.grading.answers.comparison import LETTER, Kind, cleaned, kind_of, same_answer
 from sys3.grading.answers.markers import (
     Box,
-    Marker,
+    Reply,
     after_retraction,
     before_commentary,
     is_a_check,
@@ -37,7 +39,7 @@ from sys3.grading.answers.values import Sought, closing_value, opening_value, ri
 from sys3.grading.base import Attempt, TaskScorer, visible_text
 
 _MARKED_NUMBER = re.compile(r"(?:####|A:|(?:Final answer|Answer|Đáp số):) ?(-?[0-9]{1,40}(?:\.[0-9]+)?)")
-"""The most common last line. Only for speed: the full reading agrees."""
+"""The most common last line. Only for speed: the full reading finds the same number."""
 _LOOK_ALIKES = re.compile(r"[\xa0\u2000-\u200a\u202f\u3000\uff01-\uff5e\U0001d400-\U0001d7ff]+")
 _CALCULATOR_NOTE = re.compile(r"<<[^<>\n]{1,100}>>")
 _ANSWER_FIELDS = ("final_answer", "answer", "result")
@@ -53,6 +55,11 @@ _LETTER_FIRST = re.compile(
     r"\$?(?:[Oo]ption |[Cc]hoice )?(?:\([A-Z]\)|[A-Z](?!, ?[A-Z]\b)(?:[.,):$\n]| or |$| because| since| [-—(]))"
 )
 _VERDICT_FIRST = re.compile(r"\**(?:yes|no|true|false)\**(?:[,.!:;…\n]| [-—] |$)", re.IGNORECASE)
+_ABSTENTION = re.compile(
+    r"(?:it is |it's )?(?:unknown|uncertain|undetermined|unanswerable|maybe|not given"
+    r"|(?:not enough|insufficient) info(?:rmation)?|cannot be determined)(?= ?(?:$|[\n.,;/(]|[-—] ))",
+    re.IGNORECASE,
+)
 _SENTENCE = re.compile(
     r"\b(?:is|are|was|has|have|of|in|for|to|the|so|or|each|per|because|since|là|có)\b|[=\\(]|\. "
 )
@@ -65,6 +72,7 @@ class Verdict(NamedTuple):
 
 
 def _normalised(text: str) -> str:
+    """The text with plain characters and line ends, and without GSM8K's notes such as <<3+4=7>>."""
     if not text.isascii():
         # Only look-alikes: NFKC on the whole text would turn 2² into 22. Ð is often typed for Đ.
         text = _LOOK_ALIKES.sub(lambda found: unicodedata.normalize("NFKC", found[0]), text)
@@ -107,7 +115,19 @@ def _boxed(text: str, box: Box, sought: Sought) -> str:
     return f"{box.content} or {rival}" if rival else box.content
 
 
-def _find_text(text: str, boxed: str, marker: Marker | None, gold: str, question: str) -> str | None:
+def _abstention(reply: Reply) -> str | None:
+    """An answer such as "unknown", which many data sets allow beside yes and no, or beside a number.
+
+    The other readers would skip the word, so that "unknown (yes)" would earn two of three possible golds.
+    """
+    lines = reply.statement.split("\n")
+    line = simplified(lines[0 if reply.is_marked else -1][:80])
+    found = _ABSTENTION.match(line)
+    return found[0] if found and (reply.is_marked or len(line.split()) <= 5) else None
+
+
+def _find_text(reply: Reply, gold: str, question: str) -> str | None:
+    text, boxed, marker = reply.text, reply.boxed, reply.marker
     shape, limit = Shape.of(gold), 2 * max(MAX_ANSWER_CHARACTERS, len(gold))
     if marker:
         is_tagged = marker.name == "<answer>" and "</answer>" in text[marker.start :]
@@ -116,18 +136,34 @@ def _find_text(text: str, boxed: str, marker: Marker | None, gold: str, question
             return words
     if boxed:
         return opening_words(boxed, shape, question, is_enclosed=True)
-    opening = text[:limit].partition("\n")[0] + "\n\n" if len(text) > limit else ""
-    return closing_words(opening + text[-limit:], shape, question)
+    first_line = text[:limit].partition("\n")[0] + "\n\n" if len(text) > limit else ""
+    return closing_words(first_line + text[-limit:], shape, question)
 
 
-def _find_value(text: str, boxed: str, marker: Marker | None, sought: Sought) -> str | None:
-    if marker is None:
-        return boxed or closing_value(text, sought)
+def _find_value(reply: Reply, sought: Sought) -> str | None:
+    if not (marker := reply.marker):
+        return reply.boxed or closing_value(reply.text, sought)
     rest = _OPTION_LABEL.sub("", marker.rest[:MAX_ANSWER_CHARACTERS])
     if marker.name == "<answer>" and re.fullmatch(r"\d[\w.\n]*", rest):
         return ", ".join(rest.split())  # in a tag, every line is part of the answer
-    working = text[max(0, marker.start - 200) : marker.start]
-    return opening_value(rest, working, sought, boxed, marker.is_label)
+    working = reply.text[max(0, marker.start - 200) : marker.start]
+    return opening_value(rest, working, sought, reply.boxed, marker.is_label)
+
+
+def _find_like_text(reply: Reply, gold: str, sought: Sought) -> str | None:
+    """The answer for a gold that is text: a label, a yes or no, or any other words."""
+    statement = reply.statement.partition("\n\n")[0] if reply.marker else reply.statement
+    if candidates := candidates_like(gold, statement):
+        return _abstention(reply) or find_pick(reply._replace(markers=reply.markers[:1]), candidates)
+    words = _find_text(reply, gold, sought.question)
+    # A code or a time that a sentence only mentions is found as a formula would be.
+    is_in_a_sentence = words and not Shape.of(gold).fits(words) and re.search("[a-z]{2} ", words)
+    if is_in_a_sentence and gold[:1].isdigit() and not reply.boxed:
+        return _find_value(reply, sought)
+    return words
+
+
+# With no gold answer, the looks of the reply must tell what kind of answer it gives.
 
 
 def _evident_answer(statement: str, line: str, lang: str) -> str | None:
@@ -140,7 +176,8 @@ def _evident_answer(statement: str, line: str, lang: str) -> str | None:
     return cleaned(line) if is_bare and kind_of(line, lang) is Kind.TEXT else None
 
 
-def _marked_of_any_kind(text: str, boxed: str, marker: Marker | None, sought: Sought) -> str | None:
+def _marked_of_any_kind(reply: Reply, sought: Sought) -> str | None:
+    boxed, marker = reply.boxed, reply.marker
     statement = marker.rest[:MAX_ANSWER_CHARACTERS].strip() if marker else boxed
     if _LETTER_FIRST.match(simplified(statement)) and (letter := opening_pick(statement, letters_of(""))):
         return letter
@@ -151,7 +188,7 @@ def _marked_of_any_kind(text: str, boxed: str, marker: Marker | None, sought: So
         return evident
     if not boxed and re.fullmatch(r"[^\W\d]{3}[^\d$\\=]*", line) and not NUMBER_IN_WORDS.search(line):
         return opening_words(statement, Shape())
-    value = _find_value(text, boxed, marker, sought)
+    value = _find_value(reply, sought)
     return value or (None if re.search(r"\d", statement) else opening_words(statement, Shape()))
 
 
@@ -173,10 +210,22 @@ def _unmarked_of_any_kind(text: str, sought: Sought) -> str | None:
     return None if is_chatter or len(phrase.split()) > 3 or NEGATION.search(phrase) else phrase or None
 
 
+def _sought(like: str | None, lang: str, question: str, marked_only: bool) -> Sought:
+    """A number keeps its unit if the gold has one. With no gold, it keeps only a unit of measure."""
+    if like is None:
+        return Sought(lang, question, unit=None if marked_only else _UNIT_OF_MEASURE)
+    is_number = kind_of(like, lang) is Kind.NUMBER
+    has_unit = is_number and like.strip("-0123456789.,/ ")
+    return Sought(lang, question, is_number, _ANY_UNIT if has_unit else None)
+
+
 def find_answer(
     text: str, lang: str, marked_only: bool = False, *, like: str | None = None, question: str = ""
 ) -> str | None:
-    """The answer of the same kind as `like`, or of any kind. `marked_only` needs a box or a marker."""
+    """The reply's answer of the same kind as the gold `like`, or of any kind if there is no gold.
+
+    With `marked_only`, an answer counts only in a box or after a marker.
+    """
     kind = None if like is None else kind_of(like, lang)
     if kind in (Kind.NUMBER, None) and (plain := _MARKED_NUMBER.fullmatch(text, text.rfind("\n") + 1)):
         return plain[1]
@@ -185,36 +234,23 @@ def find_answer(
         found = find_answer(body, lang, marked_only, like=like, question=question)
         if found and (kind is not Kind.TEXT or Shape.of(like or "").fits(found)):
             return found
-    text = _with_json_field(text, like)
 
-    has_unit = kind is Kind.NUMBER and like and like.strip("-0123456789.,/ ")
-    unit = _ANY_UNIT if has_unit else _UNIT_OF_MEASURE if like is None and not marked_only else None
-    sought = Sought(lang, question, kind in (Kind.NUMBER, None), unit)
+    text, sought = _with_json_field(text, like), _sought(like, lang, question, marked_only)
     box = last_box(text)
-    boxed = _boxed(text, box, sought) if box and box.content else ""
-    box = box and box._replace(content=boxed)
-    markers = last_markers(text, box, allow_checks=kind is Kind.TEXT and is_a_check(like or ""))
-    marker = markers[0] if markers else None
+    if box and box.content:
+        box = box._replace(content=_boxed(text, box, sought))
+    allow_checks = kind is Kind.TEXT and is_a_check(like or "")
+    reply = Reply(text, box, last_markers(text, box, allow_checks))
 
     if kind is Kind.LETTER:
-        return find_pick(text, box, markers, letters_of(question, lang))
-    if not marker and not boxed:
-        if marked_only or box:  # an empty or unclosed box takes back all before it
-            return None
-        if like is None:
-            return _unmarked_of_any_kind(text, sought)
+        return find_pick(reply, letters_of(question, lang))
+    if not reply.is_marked and (marked_only or box):  # an empty or unclosed box takes back all before it
+        return None
     if like is None:
-        return _marked_of_any_kind(text, boxed, marker, sought)
+        return _marked_of_any_kind(reply, sought) if reply.is_marked else _unmarked_of_any_kind(text, sought)
     if kind is Kind.TEXT:
-        statement = marker.rest.partition("\n\n")[0] if marker else boxed or text
-        if candidates := candidates_like(like, statement):
-            return find_pick(text, box, markers[:1], candidates)
-        words = _find_text(text, boxed, marker, like, question)
-        # A code or a time that a sentence only mentions is found as a formula would be.
-        is_in_a_sentence = words and not Shape.of(like).fits(words) and re.search("[a-z]{2} ", words)
-        if boxed or not (like[:1].isdigit() and is_in_a_sentence):
-            return words
-    return _find_value(text, boxed, marker, sought)
+        return _find_like_text(reply, like, sought)
+    return _abstention(reply) or _find_value(reply, sought)
 
 
 def marked_answer(text: str, lang: str = "en") -> str | None:
@@ -269,7 +305,8 @@ def grade(
     if is_choice and not re.fullmatch("[A-Z]", letter):
         raise UserError(f"a multiple-choice answer must be a letter from A to Z; got {answer[:40]!r}.")
     text = visible_text(completion, finish_reason)
-    if text is None or text == question.strip() != answer:
+    repeats_the_question = text == question.strip() and text != answer
+    if text is None or repeats_the_question:
         return Verdict(False, None)
     extracted = find_answer(text, lang, like=letter or answer, question=question)
     if is_choice:
@@ -277,7 +314,7 @@ def grade(
     if extracted is not None and same_answer(extracted, answer, lang, question):
         return Verdict(True, extracted)
     # A reply that is nothing but the answer needs no reading, whatever its form.
-    if text.rstrip(".") == answer.strip().rstrip(".") != "":
+    if (whole := text.rstrip(".")) and whole == answer.strip().rstrip("."):
         return Verdict(True, text)
     return Verdict(False, extracted)
 
@@ -285,5 +322,6 @@ def grade(
 class GoldScorer(TaskScorer):
     def scores(self, attempts: Sequence[Attempt]) -> list[bool]:
         return [
-            grade(text, p.answer, p.lang, question=p.question, task=p.task).correct for p, text in attempts
+            grade(text, problem.answer, problem.lang, question=problem.question, task=problem.task).correct
+            for problem, text in attempts
         ]

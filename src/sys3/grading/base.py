@@ -17,7 +17,7 @@ from sys3.types import Failure, Problem
 FINISHED = frozenset({"stop", "eos", "eos_token", "end_turn", "stop_sequence", "completed"})
 """The finish reasons, ours and other tools', of a reply that the model ended itself."""
 NOT_JUDGED = "nothing"
-"""What `compared_as` gives for a problem whose replies no task can compare."""
+"""In place of a task's name, it marks a problem with no gold answer whose replies only a judge could compare."""
 _COMPARED_AS = "sys3_compared_as"
 _MODE_TOKEN = re.compile(r"\s*<mode:[\w-]+>")
 _SPECIAL_TOKEN = re.compile(r"<[|｜][\w▁]{1,40}[|｜]>|<(?:turn\||end_of_turn|eos)>|</s>\s*\Z")
@@ -31,7 +31,7 @@ class Attempt(NamedTuple):
 
 
 class TaskScorer:
-    """A task defines `answer_in` and `same`, which then serve grading, agreement and votes alike.
+    """The base class of the tasks. Grading, agreement and votes all use a task's `answer_in` and `same`.
 
     A task that has no answer to compare, such as one that runs tests, overrides `scores` instead.
     """
@@ -48,8 +48,12 @@ class TaskScorer:
         return answer == reference
 
     def scores(self, attempts: Sequence[Attempt]) -> Sequence[float | Failure]:
-        answers = ((problem, self.answer_in(problem, text)) for problem, text in attempts)
-        return [bool(answer and p.answer and self.same(p, answer, p.answer)) for p, answer in answers]
+        """A score from 0 to 1 for each attempt, or a `Failure` for one that could not be scored."""
+        return [self._is_right(problem, text) for problem, text in attempts]
+
+    def _is_right(self, problem: Problem, text: str) -> bool:
+        answer = self.answer_in(problem, text)
+        return bool(answer and problem.answer and self.same(problem, answer, problem.answer))
 
     def needs_baseline(self, problem: Problem) -> bool:
         """Whether the problem lacks a reference, so that its replies are compared with the baseline's."""
@@ -59,12 +63,12 @@ class TaskScorer:
         """Raises UserError for a problem that could not be scored."""
 
     def verdict_inputs(self, problem: Problem) -> Any:
-        """All that a verdict depends on beside the question, the gold answer and the reply."""
+        """What else a verdict depends on, such as the row's tests. A stored verdict is dropped when this changes."""
         return None
 
 
 def visible_text(completion: str, finish_reason: str) -> str | None:
-    """What a reply says after its mode token and its thinking. None if it never got that far."""
+    """What a reply says after its mode token and its thinking. None if it was cut off, or only thought."""
     if finish_reason not in FINISHED:
         return None
     mode_token = _MODE_TOKEN.match(completion)
@@ -90,7 +94,7 @@ def is_judged(problem: Problem) -> bool:
 
 
 def has_real_score(columns: Mapping[str, Any] | None) -> bool:
-    """`is_judged` for an outcome row, by its further columns. An unjudged row's score is a placeholder."""
+    """`is_judged` for a row of the outcome table. The score of a row that is not judged is a placeholder."""
     return not columns or columns.get("compared_as") != NOT_JUDGED
 
 
@@ -118,7 +122,7 @@ def unpacked(cell: Any) -> Any:
 def code_blocks(text: str, *languages: str) -> list[str]:
     """The fenced blocks in one of `languages`, or else those that name none, or else the text itself.
 
-    A fence that names a language always opens a block, since a cue may have cut the one before short.
+    A fence that names a language always opens a block, since a token budget may have cut the one before short.
     """
     blocks: list[tuple[str, list[str]]] = []
     is_open = False

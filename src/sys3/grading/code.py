@@ -22,11 +22,16 @@ TEST_COLUMNS = ("tests", "test", "test_list", "test_cases", "unit_tests")
 MOST_WORKERS = 8
 _PYTHON = ("python", "python3", "py")
 LONGEST_EXAMPLE_CALL = 300
-_NAMED = r"\b{0}\(|`{0}\b|\b(?:class|function|named|called) {0}\b|\b(?=[a-z]*[_A-Z]){0}\b"
+_NAMES_THE_FUNCTION = r"\b{0}\(|`{0}\b|\b(?:class|function|named|called) {0}\b|\b(?=[a-z]*[_A-Z]){0}\b"
 """A plain word such as "sum" can occur in a question without naming the function."""
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 _Import = ast.Import | ast.ImportFrom
 _RUN_BY_NAME = re.compile(r"(async)?(set_?up|tear_?down).*|runTest|__\w+__", re.IGNORECASE)
+
+
+class Case(NamedTuple):
+    stdin: str
+    stdout: str
 
 
 class Tests(NamedTuple):
@@ -34,8 +39,7 @@ class Tests(NamedTuple):
     """Runs before the tests. The program may use its imports and definitions."""
     source: str
     """Python that uses the program's names."""
-    cases: list[tuple[str, str]]
-    """What the program is given on standard input, and must print."""
+    cases: list[Case]
 
 
 def _lines(value: Any) -> str:
@@ -49,7 +53,7 @@ def tests_of(problem: Problem) -> Tests:
         if isinstance(test, str):
             sources.append(textwrap.dedent(test))
         elif isinstance(test, Mapping) and test.get("output") is not None:
-            cases.append(("" if test.get("input") is None else str(test["input"]), str(test["output"])))
+            cases.append(Case("" if test.get("input") is None else str(test["input"]), str(test["output"])))
         else:
             raise UserError(f"{named(problem)}: a test must be Python text, or have an input and an output.")
     source, entry = "\n".join(sources), cell_of(problem, "entry_point")
@@ -69,7 +73,7 @@ def _walk(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
     return (inner for node in nodes for inner in ast.walk(node))
 
 
-def _used(nodes: Iterable[ast.AST]) -> set[str]:
+def _names_in(nodes: Iterable[ast.AST]) -> set[str]:
     return {node.id for node in _walk(nodes) if isinstance(node, ast.Name)}
 
 
@@ -84,7 +88,7 @@ def _free(nodes: Iterable[ast.AST]) -> set[str]:
     names = set()
     for node in nodes:
         parameters = {inner.arg for inner in ast.walk(node) if isinstance(inner, ast.arg)}
-        names |= _used([node]) - parameters - _assigned(node)
+        names |= _names_in([node]) - parameters - _assigned(node)
     return names
 
 
@@ -104,7 +108,7 @@ def _defined(nodes: Iterable[ast.AST]) -> set[str]:
 def _tested_names(problem: Problem, tests: Sequence[ast.stmt]) -> set[str]:
     """The names that the tests expect of the program."""
     if entry := cell_of(problem, "entry_point"):
-        return _used(_statements(str(entry)))
+        return _names_in(_statements(str(entry)))
     own = _defined(node for node in _walk(tests) if getattr(node, "module", None) != "solution")
     if free := _free(tests) - own - set(vars(builtins)) - _modules_used(tests):
         return free
@@ -128,7 +132,8 @@ def question_with_call(problem: Problem) -> str:
     unnamed = [
         ast.unparse(calls[name])[:LONGEST_EXAMPLE_CALL] if name in calls else name
         for name in sorted(_tested_names(problem, nodes))
-        if (entry or name in calls) and not re.search(_NAMED.format(re.escape(name)), problem.question)
+        if (entry or name in calls)
+        and not re.search(_NAMES_THE_FUNCTION.format(re.escape(name)), problem.question)
     ]
     return f"{problem.question}\n\nThe tests call: {', '.join(unnamed)}" if unnamed else problem.question
 
@@ -157,6 +162,7 @@ def program_in(text: str, tested: Collection[str] = (), given: Sequence[ast.stmt
     """
     blocks = code_blocks(text, *_PYTHON)
     name = "|".join(map(re.escape, tested)) or "(?!)"
+    # What marks the program's block, strongest first. With none of these, it is the last block.
     signs = (
         rf"^(?:async def|def|class) +(?:{name})\b",
         rf"^(?:{name}) *=",
@@ -191,8 +197,8 @@ def _runnable(tests: Iterable[ast.stmt]) -> Iterator[ast.stmt]:
 
 
 def _never_called(tests: Sequence[ast.stmt]) -> str | None:
-    """A function or method whose asserts would be passed over, so that any program would pass them."""
-    used = _used(tests) | {node.attr for node in _walk(tests) if isinstance(node, ast.Attribute)}
+    """A function or method whose asserts would never run, so that any program would pass them."""
+    used = _names_in(tests) | {node.attr for node in _walk(tests) if isinstance(node, ast.Attribute)}
     methods = [inner for node in tests if isinstance(node, ast.ClassDef) for inner in node.body]
     for node in _walk(tests):
         if isinstance(node, _Function) and "assert" in ast.unparse(node) and node.name not in used:
@@ -252,8 +258,10 @@ class CodeScorer(TaskScorer):
         # The tests' process prints it after the last test, so that leaving early with status 0 is no pass.
         proof = secrets.token_hex()
         output = self._sandbox.run(program, tests=source, tested=sorted(tested), proof=proof)
-        if not isinstance(output, str) or proof not in output:
-            return isinstance(output, Failure) and output
+        if isinstance(output, Failure):
+            return output
+        if output is None or proof not in output:
+            return False
         if f"{proof} passed" not in output:
             return Failure("none of the row's tests ran the program")
         return True
@@ -265,15 +273,17 @@ class CodeScorer(TaskScorer):
         given = _given_code(problem, tested) + setup
         # A class exists once, in the program's process, so that both sides build the same objects.
         classes = [node for node in given if isinstance(node, ast.ClassDef)]
-        program = program_in(attempt.text, tested | (_defined(classes) & _used(setup + source)), given)
+        program = program_in(attempt.text, tested | (_defined(classes) & _names_in(setup + source)), given)
         if tests.source:
             helpers = [node for node in given if node not in classes]
             if (passed := self._passes_tests(program, helpers + source, tested)) is not True:
                 return passed
-        for typed, expected in tests.cases:
-            output = self._sandbox.run(program, given=typed)
-            if not isinstance(output, str) or _printed(output) != _printed(expected):
-                return isinstance(output, Failure) and output
+        for case in tests.cases:
+            output = self._sandbox.run(program, stdin=case.stdin)
+            if isinstance(output, Failure):
+                return output
+            if output is None or _printed(output) != _printed(case.stdout):
+                return False
         return bool(tests.source or tests.cases)
 
     def scores(self, attempts: Sequence[Attempt]) -> list[bool | Failure]:

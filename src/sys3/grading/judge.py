@@ -24,7 +24,7 @@ from sys3.types import Failure, FinishReason, Message, Problem, Request, Segment
 
 VERDICTS_FILE = "verdicts.jsonl"
 CALLS_PER_SLOT = 16
-"""Verdicts are stored after so many calls for each one in flight, which is the most that a kill loses."""
+"""Verdicts are stored after every CALLS_PER_SLOT * max_concurrency calls, so a crash loses no more than that."""
 
 _BRIEF = """\
 You mark an assistant's reply to a conversation. Go by the rubric, and by the reference answer if there \
@@ -76,7 +76,7 @@ class _Question(NamedTuple):
     """One call to the judge."""
 
     key: str
-    """Its verdict is stored under this."""
+    """A hash of all that the verdict depends on. The verdict is stored under it."""
     problem: Problem
     brief: str
     parts: dict[str, str]
@@ -128,7 +128,7 @@ class JudgeScorer(TaskScorer):
 
     @cached_property
     def _verdicts(self) -> _Verdicts:
-        folder = getattr(self.settings, "output_dir", None)  # Every command that has a folder calls it so.
+        folder = getattr(self.settings, "output_dir", None)  # Some commands write no files.
         return _Verdicts(folder and folder / VERDICTS_FILE)
 
     def _rubric(self, problem: Problem) -> str:
@@ -144,13 +144,13 @@ class JudgeScorer(TaskScorer):
         return text
 
     def check(self, problems: Sequence[Problem]) -> None:
-        marked = [problem for problem in problems if not self.needs_baseline(problem)]
-        if (marked or self._judge.is_set) and not (self._judge.model and self._judge.base_url):
+        with_criteria = [problem for problem in problems if not self.needs_baseline(problem)]
+        if (with_criteria or self._judge.is_set) and not (self._judge.model and self._judge.base_url):
             raise UserError(
                 "the task judge needs judge.model and judge.base_url, such as http://localhost:8000/v1. "
                 f"A key goes in {JUDGE_KEY}."
             )
-        for problem in marked:
+        for problem in with_criteria:
             if not (self._rubric(problem) or problem.answer or compared_as(problem)):
                 raise UserError(
                     f"{named(problem)} gives the judge nothing to go by. Set judge.rubric, or give the "
@@ -165,11 +165,8 @@ class JudgeScorer(TaskScorer):
         rubric = self._rubric(problem)
         if not compared_as(problem):
             parts = {"reply": text, "reference": problem.answer, "rubric": rubric or _SAME_AS_REFERENCE}
-            return [
-                _Question(
-                    fingerprint(self.verdict_inputs(problem), problem.answer, text), problem, _BRIEF, parts
-                )
-            ]
+            key = fingerprint(self.verdict_inputs(problem), problem.answer, text)
+            return [_Question(key, problem, _BRIEF, parts)]
         if problem.answer in ("", text):
             return []
         # Judges favour one position, so the pair is shown in both orders.
@@ -186,7 +183,7 @@ class JudgeScorer(TaskScorer):
         settings = EngineSettings(engine="openai", model_name_or_path=judge.model, **shared)
         size = CALLS_PER_SLOT * judge.max_concurrency
         with closing(HttpEngine(settings, JUDGE_KEY, strict=False)) as engine:
-            # A judge that has answered before is down, not misnamed.
+            # If the judge has answered before, a failed connection is an outage and not a wrong URL.
             engine.reached_server = self._reached_server
             for start in range(0, len(wanted), size):
                 batch, rows = wanted[start : start + size], []

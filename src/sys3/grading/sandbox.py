@@ -55,8 +55,8 @@ def _confinement(bwrap: str) -> list[str]:
     ]
     if os.getuid():
         return command
-    # Linux applies no process limit to root, even inside a namespace. So the sandbox starts as nobody, from
-    # an outer one whose only job is to let nobody reach a Python that lies in root's home.
+    # Linux applies no process limit to root, even inside a namespace. So the sandbox runs as the user "nobody".
+    # An outer sandbox makes Python's folders readable for that user, even if they lie in root's home.
     parents = sorted({str(parent) for path in (*_SYSTEM, *python, bwrap) for parent in Path(path).parents})
     return [
         *(bwrap, "--die-with-parent", *(word for path in (*parents, "/tmp") for word in ("--dir", path))),
@@ -102,14 +102,15 @@ class Sandbox:
             raise UserError(f"the sandbox cannot limit a program's processes on this machine. {_TURN_OFF}")
 
     def run(
-        self, program: str, given: str = "", tests: str = "", tested: Sequence[str] = (), proof: str = ""
+        self, program: str, stdin: str = "", tests: str = "", tested: Sequence[str] = (), proof: str = ""
     ) -> str | Failure | None:
         """What the program printed, or None if it failed or passed a limit.
 
-        If no test failed, `proof` and a verdict follow. `tested` may name builtins, which the program then replaces.
+        If every test passed, the output ends with `proof` and a verdict. `tested` holds the names that the tests
+        must take from the program, even where Python has a builtin of that name.
         """
         settings = self._settings
-        job = {"program": program, "given": given, "tests": tests, "tested": tested, "proof": proof}
+        job = {"program": program, "stdin": stdin, "tests": tests, "tested": tested, "proof": proof}
         limits = settings.model_dump() | {"file_bytes": SCRATCH_BYTES}
         limit = len(STARTED) + 2 * len(proof) + settings.output_kb * 1024
         try:
@@ -118,14 +119,14 @@ class Sandbox:
             )
         except OSError as error:
             return Failure(f"the sandbox did not start: {error}")
-        said, started, printed = output.partition(STARTED)
+        startup_errors, started, printed = output.partition(STARTED)
         if not started:
-            reason = " ".join(said.decode(errors="replace").split())[-300:]
+            reason = " ".join(startup_errors.decode(errors="replace").split())[-300:]
             return Failure(f"the sandbox did not start: {reason or f'status {status}'}")
         return printed.decode(errors="replace") if status == 0 and len(output) <= limit else None
 
     def _communicate(self, kind: str, job: bytes, limit: int) -> tuple[int, bytes]:
-        """Like Popen's own, but it stops reading past `limit` bytes."""
+        """Like `Popen.communicate`, but it stops reading past `limit` bytes."""
         with (
             tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
             subprocess.Popen(

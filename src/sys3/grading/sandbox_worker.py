@@ -294,9 +294,8 @@ def run_test(test: Any) -> None:
                 step(*[method] * len(inspect.signature(step).parameters))  # pytest may pass it the test.
             finish(getattr(instance, name)())
         elif inspect.iscoroutinefunction(method) and not hasattr(test, "asyncSetUp"):
-            setattr(
-                test, name, lambda self, method=method: finish(method(self))
-            )  # TestCase would not await it.
+            # A plain TestCase would not await the method.
+            setattr(test, name, lambda self, method=method: finish(method(self)))
     if is_unittest:
         result = unittest.defaultTestLoader.loadTestsFromTestCase(test).run(unittest.TestResult())
         assert result.wasSuccessful()
@@ -356,10 +355,10 @@ def main() -> None:
     if sys.argv[1] == "tests":
         fork_program()  # Before the job is read, so that the program's memory never holds the tests or the proof.
     job = json.loads(sys.stdin.buffer.read())
-    with tempfile.TemporaryFile(dir=".") as given:
-        given.write(job["given"].encode(errors="replace"))
-        given.seek(0)
-        os.dup2(given.fileno(), 0)
+    with tempfile.TemporaryFile(dir=".") as stdin:
+        stdin.write(job["stdin"].encode(errors="replace"))
+        stdin.seek(0)
+        os.dup2(stdin.fileno(), 0)
     sys.stdin = open(0, closefd=False)  # noqa: SIM115
     set_limits(job)
     os.write(1, b"started\n")

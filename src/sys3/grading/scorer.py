@@ -44,7 +44,8 @@ class UsersFunction(TaskScorer):
             ) from None
 
     def _checked(self, problem: Problem, score: Any) -> float | Failure:
-        got, is_number = f"problem {problem.id} got {reprlib.repr(score)}", isinstance(score, Real | np.bool_)
+        got = f"problem {problem.id} got {reprlib.repr(score)}"
+        is_number = isinstance(score, Real | np.bool_)
         if self._is_grader:
             if score not in (True, False):
                 raise UserError(f"{self._name} must return True or False; {got}.")
@@ -115,26 +116,27 @@ class Scorer:
         by_task = defaultdict(list)
         for problem in problems:
             by_task[self.task_of(problem)].append(problem)
-        for task, own in by_task.items():
-            task.check(own)
+        for task, its_problems in by_task.items():
+            task.check(its_problems)
 
     def verdict_inputs(self, problem: Problem) -> str | None:
-        """Changes with the tests, rubric, judge or reference. None where the gold answer is all there is."""
+        """A hash of the problem's tests, rubric, judge or reference. None if only the gold answer counts."""
         inputs = self.task_of(problem).verdict_inputs(problem)
         return inputs and fingerprint(problem.task, inputs)
 
     def __call__(self, replies: Sequence[tuple[Problem, Trajectory]]) -> list[float | Failure]:
         """A score from 0 to 1 for each reply, or a failure. A reply with no final text is wrong."""
         scores: list[float | Failure] = [False] * len(replies)
-        # Equal replies to one problem are scored once. Equal problems may still differ in their rows' tests.
-        places: dict[TaskScorer, dict[tuple[Attempt, int], list[int]]] = defaultdict(dict)
+        # Equal replies to one problem are scored once. The key holds the row, which problems do not compare.
+        places_by_task: dict[TaskScorer, dict[tuple[Attempt, int], list[int]]] = defaultdict(dict)
         for place, (problem, reply) in enumerate(replies):
             if text := final_text(reply):
                 key = Attempt(problem, text), id(problem.row)
-                places[self.task_of(problem)].setdefault(key, []).append(place)
-        for task, own in places.items():
-            for same, score in zip(own.values(), task.scores([attempt for attempt, _ in own]), strict=True):
-                for place in same:
+                places_by_task[self.task_of(problem)].setdefault(key, []).append(place)
+        for task, places in places_by_task.items():
+            attempts = [attempt for attempt, _ in places]
+            for equal_places, score in zip(places.values(), task.scores(attempts), strict=True):
+                for place in equal_places:
                     scores[place] = score
         return scores
 

@@ -109,7 +109,7 @@ def _run(database: Path, query: str, seconds: float, most_rows: int) -> Result:
         cursor = connection.execute(query.encode(errors="replace").decode())
         rows = [tuple(map(_rounded, row)) for row in cursor.fetchmany(most_rows + 1)]
         if len(rows) > most_rows or not cursor.description:
-            raise sqlite3.DataError(f"it is no query, or returns over {most_rows:,} rows")
+            raise sqlite3.DataError(f"it is not a query, or returns over {most_rows:,} rows")
         return Result(rows, len(cursor.description), columns_read, time.thread_time() - start)
 
 
@@ -133,7 +133,7 @@ def _ordered_runs(database: Path, query: str, result: Result) -> Iterator[slice]
                 orders.append(_run(database, tie_broken, GOLD_SECONDS, MOST_ROWS).rows)
             except sqlite3.Error:
                 orders.append(result.rows)
-        balance = 0
+        balance = 0  # It is zero whenever the two orders have given the same rows so far.
         for end, (rising, falling) in enumerate(zip(*orders, strict=False), start=1):
             if (balance := balance + hash(rising) - hash(falling)) == 0:
                 yield slice(start, end)
@@ -161,7 +161,7 @@ def _same_result(database: Path, query: str, reference: str) -> bool:
         return False
     if wanted.columns_read and not found.columns_read:
         return False  # It only states values, as SELECT 5 does.
-    # Countless wrong queries return nothing, so an empty result counts only if it was sought in the same way.
+    # Countless wrong queries return nothing, so an empty result also needs the reference's tables and literals.
     is_empty = len(wanted.rows) <= 1 and not any(value for row in wanted.rows for value in row)
     if is_empty and not (
         {table for table, _ in wanted.columns_read} <= {table for table, _ in found.columns_read}
@@ -199,14 +199,15 @@ class SqlScorer(TaskScorer):
 
     def check(self, problems: Sequence[Problem]) -> None:
         for problem in problems:
-            database = _database(problem)
-            if not database and problem.answer:
-                raise UserError(f"{named(problem)} needs a 'database': a SQLite file, or a .sql script.")
-            if database and not database.is_file():
+            if not (database := _database(problem)):
+                if problem.answer:
+                    raise UserError(f"{named(problem)} needs a 'database': a SQLite file, or a .sql script.")
+                continue
+            if not database.is_file():
                 raise UserError(f"{named(problem)}: its database {database} is not a file.")
-            for query in _queries(problem.answer or "SELECT count(*) FROM sqlite_master") if database else ():
+            for query in _queries(problem.answer or "SELECT count(*) FROM sqlite_master"):
                 try:
-                    _run(Path(str(database)), query, GOLD_SECONDS, MOST_ROWS)
+                    _run(database, query, GOLD_SECONDS, MOST_ROWS)
                 except (sqlite3.Error, OSError, ValueError) as error:
                     raise UserError(
                         f"{named(problem)}: {query[:60]!r} fails on {database}: {error}."

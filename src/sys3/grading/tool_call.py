@@ -21,7 +21,7 @@ class Call(NamedTuple):
     name: str
     arguments: Mapping[str, Any]
     lists_choices: bool = False
-    """It is a gold of BFCL's, where each argument is a list of accepted values, and "" makes it optional."""
+    """True for a gold in BFCL's form: each argument is a list of accepted values, and "" makes it optional."""
 
 
 def _call(data: Any) -> Call:
@@ -117,6 +117,7 @@ class ToolCallScorer(TaskScorer):
         calls, wanted = [Call(**call) for call in read_json(answer)], _written_calls(problem, reference)
         if len(calls) != len(wanted) or not calls:
             return len(calls) == len(wanted)
+        # One call may fit several of the reference's, so the calls are paired by a maximum matching.
         matches = [[_same_call(problem, call, each) for each in wanted] for call in calls]
         pairs = zip(*linear_sum_assignment(matches, maximize=True), strict=True)
         return all(matches[row][column] for row, column in pairs)

@@ -66,6 +66,7 @@ class Kind(Enum):
 
 @lru_cache(maxsize=16384)
 def cleaned(answer: str) -> str:
+    """The answer without its markup, its closing full stop, and the dollar signs around it."""
     text = re.sub(r"(?<=\d) x (?=\d)", " * ", simplified(answer)).removesuffix(".").strip("* ")
     return text.strip("$ ") if text.startswith("$") and text.endswith("$") else text
 
@@ -82,6 +83,7 @@ def _is_amount(text: str, quantity: Quantity) -> bool:
 
 @lru_cache(maxsize=16384)
 def kind_of(gold: str, lang: str) -> Kind:
+    """Chooses how an answer is found and compared. A time of day counts as a formula, and a date as text."""
     if len(gold) > MAX_ANSWER_CHARACTERS:
         return Kind.TEXT
     if gold.isdecimal():  # 0110 is a code, but contests pad their answers to three digits
@@ -316,7 +318,7 @@ def symbolically_equal(answer: str, gold: str) -> bool:
 
 
 def _exact(number: Quantity) -> str:
-    """As math-verify must get it, since it misreads separators and units."""
+    """The number as an integer or a LaTeX fraction, since math-verify misreads separators and units."""
     value = max(number.values, key=abs)
     return str(value) if value.denominator == 1 else rf"\frac{{{value.numerator}}}{{{value.denominator}}}"
 
@@ -332,6 +334,7 @@ def _same_number(number: Quantity, gold: Quantity, lang: str, question: str) -> 
 
 
 def _same_mathematics(answer: str, gold: str, lang: str, question: str) -> bool:
+    """Compares numbers, then spellings, then lists item by item. math-verify is slow, so it comes last."""
     number, gold_number = read_quantity(answer, lang), read_quantity(gold, lang)
     if number and gold_number:
         return _same_number(number, gold_number, lang, question)

@@ -65,6 +65,32 @@ class Marker(NamedTuple):
     """True for `Answer:`, and False for words that also occur in working, as "the answer is" and "A:" do."""
 
 
+class Reply(NamedTuple):
+    """A reply's text, and the places where it states its answer."""
+
+    text: str
+    box: Box | None
+    markers: list[Marker]
+    """The last few markers after the box, latest first."""
+
+    @property
+    def boxed(self) -> str:
+        return self.box.content if self.box else ""
+
+    @property
+    def marker(self) -> Marker | None:
+        return self.markers[0] if self.markers else None
+
+    @property
+    def is_marked(self) -> bool:
+        return bool(self.marker or self.boxed)
+
+    @property
+    def statement(self) -> str:
+        """The text after the last marker, or else the box's content, or else the whole reply."""
+        return self.marker.rest if self.marker else self.boxed or self.text
+
+
 def last_box(text: str) -> Box | None:
     opening = deque(_BOX.finditer(text), maxlen=1)
     if not opening:
@@ -83,7 +109,7 @@ def last_box(text: str) -> Box | None:
 
 
 def is_a_check(gold: str) -> bool:
-    """Whether a gold answer is a word such as "valid", which after "the answer is" usually only checks one."""
+    """Whether the gold is a word such as "valid". For any other gold, "the answer is valid" states no answer."""
     return bool(re.fullmatch(rf"(?i)(?:in|un|not )?{_CHECK_WORD}\.?", simplified(gold[:40])))
 
 
@@ -117,7 +143,7 @@ def last_markers(text: str, box: Box | None = None, allow_checks: bool = False) 
     """The last few markers after the box, latest first. With `allow_checks`, "the answer is valid" is one."""
     start = 0
     if box:
-        # A budget's cue may have broken into the box, and the model may have closed the box after answering it.
+        # When a token budget runs out, "Final answer:" may be appended inside an open box, which the model then closes.
         line_break = text.find("\n", box.start, box.end)
         start = line_break if line_break >= 0 else box.end
     lowered = text[start:].replace("İ", "I").lower()

@@ -150,7 +150,9 @@ class Quantity:
     written: str
     """The number alone, as it was written."""
     before: str
+    """The text before the number, such as "about $"."""
     after: str
+    """The text after the number, such as " km/h"."""
 
     @property
     def unit(self) -> frozenset[str]:

@@ -24,6 +24,7 @@ CONCLUSION = re.compile(
 )
 FUNCTION = r"(?:sqrt|(?:arc|a)?(?:sin|cos|tan)|cot|sec|csc|log|ln|exp|pi)(?![a-z])"
 _OPEN, _CLOSE, _BOLD = "\x01", "\x02", "\x03"
+"""Control characters that keep the place of a formula's ends and of bold text while the markup is stripped."""
 SENTENCE_END = re.compile(
     rf"[.!?](?<!\b[DM][rs]\.)(?<!\bMrs\.)(?<!\b[SM]t\.)(?:\s|$)|\n(?<![:\n]\n)(?!\n*{_OPEN})|<[/|]\w"
 )
@@ -93,7 +94,7 @@ _REWRITES = [
     (re.compile(sign), [(re.compile(pattern), replacement) for pattern, replacement in rewrites])
     for sign, rewrites in _TABLES_BY_SIGN.items()
 ]
-"""For speed, each table is used only if the text has its sign."""
+"""For speed, a table of rewrites is applied only to a text that matches the table's pattern."""
 
 # Dollar signs with prose between them are prices, as in "$4 for one and 5$ for two".
 _IN_DOLLARS = (
@@ -138,6 +139,11 @@ class Mention(NamedTuple):
     end: int
 
     @property
+    def written(self) -> str:
+        """As the passage spells it, such as "option (B)" where `text` is "B"."""
+        return self.passage.text[self.start : self.end]
+
+    @property
     def is_bold(self) -> bool:
         return any(span.start < self.end and self.start < span.stop for span in self.passage.bold)
 
@@ -147,7 +153,7 @@ class Mention(NamedTuple):
         return SENTENCE_END.split(self.passage.text[max(0, self.start - 200) : self.start + 1])[-1][:-1]
 
     def follows(self, words: re.Pattern[str], reach: int = 24) -> re.Match[str] | None:
-        """The pattern must end in \\Z, and match within `reach` characters."""
+        """Matches `words`, which must end in \\Z, against the `reach` characters before the mention."""
         return words.search(self.passage.text, max(0, self.start - reach), self.start)
 
     def precedes(self, words: re.Pattern[str]) -> re.Match[str] | None:

@@ -1,7 +1,8 @@
 """Reads a pick from a closed set: an option's letter, a label such as `card_arrival`, or a yes or no.
 
 A reply may mention several candidates. Its pick is the last one that it stresses, announces or calls correct.
-Candidates that are offered together are returned together, as "A or C", which equals neither.
+Candidates that are offered together are returned together, as "A or C", which equals neither. So is a
+candidate that is listed twice: "True, True" answers two questions, and must not also earn the gold "True".
 """
 
 import re
@@ -11,7 +12,7 @@ from string import ascii_uppercase
 from typing import NamedTuple
 
 from sys3.grading.answers.comparison import same_answer
-from sys3.grading.answers.markers import Box, Marker
+from sys3.grading.answers.markers import Reply
 from sys3.grading.answers.passages import (
     CONCLUSION,
     MAX_ANSWER_CHARACTERS,
@@ -77,6 +78,7 @@ _LINE_END = re.compile(r"\W*?(?:\n|$)|(?<=\w\w)[.,;] ")
 _LIST_ITEM = re.compile(r"(?:Option )?\(?\w+(?:[.):]| [-—]) \S")
 # What stands between two mentions.
 _NO_WORDS = re.compile(r"(?:[^\w=]|\d+\.|and|và|nor|[Tt]he)*")
+_LIST_SEPARATOR = re.compile(r"[,;]? (?:and |và )?|[,;]")
 _ALTERNATIVE = re.compile(
     rf"[^\n]*\b(?:{OR}|otherwise|alternatively|else|unless it is|(?:could|might|may)(?: also)? be)(?: also)?,? ",
     re.IGNORECASE,
@@ -160,16 +162,28 @@ def _offered_together(left: Mention, right: Mention) -> bool:
     return bool(both_praised or _ALTERNATIVE.fullmatch(gap))
 
 
+def _is_listed_again(left: Mention, right: Mention) -> bool:
+    """True for "B, B". False for "B B) argon" and for "B, B is the only metal"."""
+    gap = left.gap_to(right)
+    if right.precedes(_DISCUSSION) or (gap == " " and len(right.text) == 1):
+        return False
+    return bool(_LIST_SEPARATOR.fullmatch(gap)) and left.written.lower().endswith(right.written.lower())
+
+
 def _mentions(text: str, candidates: Candidates) -> list[Mention]:
     """The mentions that the text does not deny, with those that are offered together joined into one."""
     passage = read_passage(text, mark_formulas=False)
     mentions: list[Mention] = []
     for mention in _occurrences(passage, candidates):
-        if not mentions or mentions[-1].end <= mention.start:
-            if mentions and _offered_together(mentions[-1], mention):
-                first = mentions.pop()
-                names = dict.fromkeys([*first.text.split(" or "), mention.text])
-                mention = first._replace(text=" or ".join(names), end=mention.end)
+        previous = mentions[-1] if mentions else None
+        if previous and mention.start < previous.end:
+            continue  # it is part of a longer mention
+        if previous and _is_listed_again(previous, mention):
+            mentions[-1] = previous._replace(text=f"{previous.text}, {mention.text}", end=mention.end)
+        elif previous and _offered_together(previous, mention):
+            names = dict.fromkeys([*previous.text.split(" or "), mention.text])
+            mentions[-1] = previous._replace(text=" or ".join(names), end=mention.end)
+        else:
             mentions.append(mention)
     claimed = []
     for earlier, mention in zip([None, *mentions], mentions, strict=False):
@@ -187,8 +201,7 @@ def _is_chosen(mention: Mention) -> bool:
 
 def _is_named(mention: Mention) -> bool:
     """False for a bare capital, as in "vitamin C", and for an option's text, which prose may just use."""
-    written = mention.passage.text[mention.start : mention.end]
-    is_marked = re.search(rf"(?:\(|{_OPTION}s? ){mention.text}\b|^{mention.text}[.)]", written)
+    is_marked = re.search(rf"(?:\(|{_OPTION}s? ){mention.text}\b|^{mention.text}[.)]", mention.written)
     return len(mention.text) > 1 or bool(is_marked) or mention.is_bold
 
 
@@ -271,13 +284,14 @@ def closing_pick(text: str, candidates: Candidates) -> str | None:
 
 
 def last_chosen(text: str, candidates: Candidates) -> str | None:
-    """The last candidate that the text chooses in so many words."""
+    """The last candidate that the text chooses outright, as in "I pick B" or "B is correct"."""
     chosen = list(filter(_is_chosen, _mentions(text[-2 * MAX_ANSWER_CHARACTERS :], candidates)))
     return chosen[-1].text if chosen else None
 
 
-def find_pick(reply: str, box: Box | None, markers: list[Marker], candidates: Candidates) -> str | None:
-    """The pick of the last marker or box that names a candidate. A value on the way to it is passed over."""
+def find_pick(reply: Reply, candidates: Candidates) -> str | None:
+    """The pick of the last marker or box that names a candidate. One that holds only a value is skipped."""
+    text, box, markers = reply
     for marker in markers:
         if marker.name in ("a:", "a :") and len(marker.rest.partition("\n")[0]) > len("(B)."):
             continue  # it starts the text of option A
@@ -287,6 +301,6 @@ def find_pick(reply: str, box: Box | None, markers: list[Marker], candidates: Ca
             return pick
         if NEGATION.match(marker.rest.lstrip("(*")) or (marker.is_label and not box):
             return closing_pick(marker.rest, candidates)
-    if box and (pick := last_chosen(reply[box.end :], candidates) or opening_pick(box.content, candidates)):
+    if box and (pick := last_chosen(text[box.end :], candidates) or opening_pick(box.content, candidates)):
         return pick
-    return closing_pick(reply, candidates)
+    return closing_pick(text, candidates)

@@ -161,7 +161,10 @@ _REASON = re.compile(
 _PREMISE = re.compile(
     r".*, so |(?:(?:As|Since|Given) [^,]*|Hence|Thus|Therefore), |\*\*[\w ]+(?::\*\*|\*\*:) "
 )
-_ASIDE = re.compile(r" \(| [-—] |—|; (?=\S+ \S+ )|, (?=(?:an?|the|at|where|[a-z]+(?:ing|ed)) \S+ \S)")
+_ASIDE = re.compile(
+    r"(?: \(| [-—] |—)(?!\W*[a-z]+_\w+\W*$)"  # a label such as card_arrival is a second answer, not an aside
+    r"|; (?=\S+ \S+ )|, (?=(?:an?|the|at|where|[a-z]+(?:ing|ed)) \S+ \S)"
+)
 _NAME = re.compile(
     r"(?!(?:This|That|It|He|She|There|They|One|Each|Here)\b)(?:The (?=[A-Z]))?(?!The )[^\s,:]+(?: [A-Z][\w-]+)*"
 )
@@ -181,6 +184,7 @@ _SECOND_THOUGHTS = re.compile(
 )
 _COMMENT = re.compile(r"(?:It|This|That|He|She|They|Its|Note|Explanation|Reason)\b|.*, (?:but|and|while) ")
 _LONGEST_PHRASE = 3
+_BARE_PHRASE = re.compile(rf"\**[\w'-]+(?:,? [\w'-]+){{0,{_LONGEST_PHRASE - 1}}}\**")
 
 
 class Shape(NamedTuple):
@@ -201,19 +205,25 @@ def _lines(text: str) -> list[str]:
     return [line.strip() for line in text.split("\n") if line.strip()]
 
 
-def _cuts(text: str, shape: Shape, question: str, is_in_a_sentence: bool) -> Iterator[tuple[str, str, str]]:
-    """Ways to cut a sentence into what comes before the answer, the answer, and what follows. Surest first.
+class _Cut(NamedTuple):
+    before: str
+    answer: str
+    after: str
 
-    A premise or a reason is left out of all three, since a hedge or a denial in it is not about the answer.
+
+def _cuts(text: str, shape: Shape, question: str, is_in_a_sentence: bool) -> Iterator[_Cut]:
+    """Ways to cut a sentence down to its answer, surest first.
+
+    A premise or a reason is in no part of its cut, since a hedge or a denial in it is not about the answer.
     """
 
-    def part(start: int = 0, end: int = len(text)) -> tuple[str, str, str]:
-        return text[:start], text[start:end], text[end:]
+    def part(start: int = 0, end: int = len(text)) -> _Cut:
+        return _Cut(text[:start], text[start:end], text[end:])
 
     if premise := _PREMISE.match(text):  # "Al lies, so Bo"
-        yield "", text[premise.end() :], ""
+        yield _Cut("", text[premise.end() :], "")
     if reason := _REASON.search(text):  # "Bo, because Al lies"
-        yield "", text[: reason.start()], ""
+        yield _Cut("", text[: reason.start()], "")
     stressed = list(_STRESSED.finditer(text))
     if len(stressed) == 1 and not _REFUSAL.match(text, stressed[0].end()):  # "It is **Bo** again"
         yield part(*stressed[0].span(stressed[0].lastindex or 0))
@@ -248,6 +258,7 @@ def _cuts(text: str, shape: Shape, question: str, is_in_a_sentence: bool) -> Ite
 
 
 def _narrowed(text: str, shape: Shape, question: str) -> str:
+    """The sentence, cut until it is no longer than the gold answer, or until no safe cut is left."""
     is_in_a_sentence = False
     while not shape.fits(text := text.strip()) and "\n" not in text:
         for before, answer, after in _cuts(text, shape, question, is_in_a_sentence):
@@ -299,11 +310,11 @@ def closing_words(reply: str, shape: Shape, question: str = "") -> str | None:
         return None
     last = len(statements) - 1
     places = [*range(last, max(last - 3, 0), -1), 0]
-    answers = {place: _narrowed(statements[place], shape, question) for place in {*places, last}}
+    answers = {place: _narrowed(statements[place], shape, question) for place in places}
     ends_in_prose = statements[-1].endswith(".") and len(words_in(answers[last])) != shape.words
 
     def doubt(place: int) -> tuple[bool, bool, bool]:
-        """A bare list stands out, as does a bold opening. A sentence that starts with "It" only comments."""
+        """Sorts a bare list first, a comment such as "It is ..." last, and else the close or a bold opening first."""
         text = statements[place]
         is_bare = ends_in_prose and len(words_in(text)) == shape.words > 2 and not text.endswith(".")
         is_prominent = place == last or (not place and f"{answers[0]}**" in text)
@@ -313,6 +324,9 @@ def closing_words(reply: str, shape: Shape, question: str = "") -> str | None:
         answer = answers[place]
         is_withdrawn = any(map(_SECOND_THOUGHTS.search, statements[place + 1 :]))
         is_short = shape.fits(answer) if shape.words else len(answer.split()) <= _LONGEST_PHRASE
+        # A closing phrase is the answer even if it is too long, or a reply could offer one phrase of each length.
+        if place == last and _BARE_PHRASE.fullmatch(statements[place]):
+            return answer
         if is_short and not is_withdrawn and not (place < last and answer.endswith("?")):
             return answer
     return answers[last]

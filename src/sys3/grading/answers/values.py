@@ -1,4 +1,8 @@
-"""Reads a number or a formula. Of several, it takes the one whose part in the sentence is that of an answer."""
+"""Finds the number or formula that a reply gives as its answer.
+
+In "She pays $45 for the 3 tickets" the answer is 45, because 3 only follows a preposition. `_likeliest` lists
+all the signs that choose among the values of a sentence.
+"""
 
 import re
 from itertools import pairwise
@@ -32,7 +36,7 @@ from sys3.grading.answers.passages import (
 
 
 class Sought(NamedTuple):
-    """What is known about the answer before the reply is read."""
+    """What to look for in a reply. It comes from the question and from the gold answer's kind."""
 
     lang: str
     question: str = ""
@@ -99,6 +103,8 @@ def _joint(left: Mention, right: Mention, sought: Sought) -> str | None:
             is_list = len(variables) == 2 and (is_likely or names[0] == names[1])
         else:
             is_list = is_likely or bool(right.precedes(_ITEM_END))
+        if left.text == right.text and not names and right.precedes(_ITEM_END):
+            return ", "  # "5, 5" is a list of two, which must not also earn the gold 5
         joint = ", " if is_list else None
     elif _ALTERNATIVE.fullmatch(gap) or (_SECOND_CHOICE.fullmatch(gap) and right.precedes(_ITEM_END)):
         # "2x = 6, or x = 3" and "90 minutes or 1.5 hours" only say one thing again.
@@ -136,7 +142,7 @@ def rival_after(boxed: str, rest: str, sought: Sought) -> str | None:
     return values[1].text if len(values) > 1 and _joint(values[0], values[1], sought) == " or " else None
 
 
-# The part that a value plays in its sentence.
+# The role of a value in its sentence.
 
 _ABOUT = r"(?:about|approximately|roughly|around|nearly|khoảng)"
 _DENIAL = re.compile(
@@ -287,7 +293,7 @@ _PLAIN_CLOSE = re.compile(
     rf"(?!{REST_OF_THE_AMOUNT.pattern}| (?:{'|'.join(SCALES)}|per ?cent|sqrt|and ))(?: [a-z]{{2}}[a-z ,']*+)?\.?",
     re.IGNORECASE,
 )
-"""A sentence with one number, or with arithmetic and its result. Only for speed: the full reading agrees."""
+"""A sentence with one number, or with arithmetic and its result. Only for speed: it changes no verdict."""
 
 
 def _with_digits(text: str) -> str:
