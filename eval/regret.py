@@ -59,6 +59,7 @@ from sys3.pipeline.loader import build_recipe, is_a_runs_config, parse_flags, re
 from sys3.pipeline.regression import check_regression, regression_prompts
 from sys3.pipeline.reply_format import with_heads
 from sys3.pipeline.speed import measure_speed, speed_text
+from sys3.policies.stopping import fixed_index
 from sys3.problems.rounds import run_of, seen_before
 from sys3.rollout.machine import Rollout
 from sys3.serving.estimates import ESTIMATES_FILE, write_estimates
@@ -168,7 +169,9 @@ def accuracy_floor(
     if settings.baseline is None or problems <= LOOKS[0]:
         return None
     table = split_outcomes(outcomes, settings).scored
-    return AccuracyFloor(table, settings.baseline, settings.max_accuracy_drop)
+    return AccuracyFloor(
+        table, fixed_index(table, settings.baseline, "the baseline"), settings.max_accuracy_drop
+    )
 
 
 def scored(

@@ -24,7 +24,7 @@ MANIFEST = Manifest(modes=[{"name": "direct", "max_tokens": 32}], prices=[PRICE]
 def floor_of(world, count, rng, drop=0.01):
     listed = world.problems(count, rng)
     table = split_outcomes(world.sample(listed, 1, rng, "test"), HarnessSettings()).scored
-    return AccuracyFloor(table, "cot", drop), [Problem(id, text, "7", "test") for id, text, _ in listed]
+    return AccuracyFloor(table, 1, drop), [Problem(id, text, "7", "test") for id, text, _ in listed]
 
 
 @pytest.mark.parametrize(("one_in", "scored_on"), [(3, LOOKS[0]), (400, 400)])

@@ -253,11 +253,7 @@ def test_a_gpu_that_torch_cannot_use_is_explained(driver, built_for, fix, monkey
 
 
 def test_it_works_without_torch(flags):
-    # SciPy cannot be imported while sys.modules holds None for torch, so the finder hides it.
-    hide = (
-        "from importlib.machinery import PathFinder as P; find = P.find_spec; "
-        "P.find_spec = lambda name, *more: None if name in ('torch', 'transformers', 'trl') else find(name, *more)"
-    )
+    hide = "import sys; sys.modules.update(dict.fromkeys(['torch', 'transformers', 'trl']))"
     program = f"{hide}; from sys3.cli import main; main({['doctor', *flags('gpu', '4090')]!r})"
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.returncode == 2 and "Traceback" not in done.stderr

@@ -25,7 +25,6 @@ from sys3.errors import UserError
 from sys3.grading.base import is_judged
 from sys3.grading.scorer import Scorer, load_scorer
 from sys3.harness.intervals import TAIL, paired_change
-from sys3.policies.stopping import fixed_index
 from sys3.policies.table import Table
 from sys3.problems.fields import as_turns
 from sys3.problems.rounds import SNAPSHOT, saved_problems
@@ -139,7 +138,8 @@ class AccuracyFloor:
     """What a model must not fall below: the baseline's accuracy on the same problems, less `drop`."""
 
     table: Table
-    baseline: str
+    baseline: int
+    """Its column in the table."""
     drop: float
 
     def is_broken_by(self, replies: Sequence[Outcome], tail: float) -> bool:
@@ -149,7 +149,7 @@ class AccuracyFloor:
         if not len(rows := self.table.rows_of(scores)):
             return False
         own = np.array([fmean(scores[self.table.tasks[row].id]) for row in rows])
-        before = self.table.success[rows, fixed_index(self.table, self.baseline, "the baseline")]
+        before = self.table.success[rows, self.baseline]
         return paired_change(own - before, self.table.traffic[rows], tail)["high"] < -self.drop
 
 
