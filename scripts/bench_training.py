@@ -135,9 +135,9 @@ def measure(options, part, ours):
 
 
 def matrix_speed():
-    """Operations a second, in the faster of float32 and bfloat16."""
+    """Operations a second, in the faster of float32 and, where the hardware has it, bfloat16."""
     seconds = []
-    for dtype in (torch.float32, torch.bfloat16) * 3:
+    for dtype in (torch.float32, *[torch.bfloat16] * (ON_GPU or torch.cpu._is_avx512_bf16_supported())) * 3:
         matrix = torch.randn([8192 if ON_GPU else 2048] * 2, dtype=dtype, device="cuda" if ON_GPU else "cpu")
         began = clock()
         (matrix @ matrix)[0, 0].item()

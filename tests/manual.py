@@ -12,6 +12,8 @@ from thinking_model import NUMBERS, chat, write_problems
 
 ROOT = Path(__file__).parents[1]
 MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+EXAMPLE_PAGES = [page for page in MANUAL if page.name != "results.md"]
+"""The commands behind the published figures take hours."""
 NEEDS_A_SERVER = re.compile(r":80\d\d/|sys3 (budget|replay|prune|feedback)\b")
 TESTED_ELSEWHERE = re.compile(r"--config (qwen3-|smollm|R\b)|SmolLM|runs/smollm|puzzles\.py")
 """Recipes for pretrained models run on random weights in their own tests, and Reasoning Gym is optional."""

@@ -9,7 +9,16 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import openai
 import pytest
-from manual import MANUAL, NEEDS_A_SERVER, ROOT, blocks, environment, run, shell_examples, write_users_files
+from manual import (
+    EXAMPLE_PAGES,
+    NEEDS_A_SERVER,
+    ROOT,
+    blocks,
+    environment,
+    run,
+    shell_examples,
+    write_users_files,
+)
 from thinking_model import chat
 
 pytestmark = pytest.mark.vllm
@@ -58,7 +67,7 @@ def test_the_audit_and_serving_pages_run_as_printed(adapter_server, native_run, 
     def commands(examples):
         return {line.split()[1] for line in examples if NEEDS_A_SERVER.search(line)}
 
-    assert commands(line for page in MANUAL for line in shell_examples(page)) == commands(lines)
+    assert commands(line for page in EXAMPLE_PAGES for line in shell_examples(page)) == commands(lines)
 
 
 def test_the_official_client_asks_the_adapter(adapter_server):
