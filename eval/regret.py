@@ -143,19 +143,24 @@ def store_of(candidate: Candidate, settings: EvalSettings) -> Path:
     return RunFolder.of(settings).path / "replies" / f"{key}.jsonl"
 
 
-def in_turn(candidates: Sequence[Candidate], settings: EvalSettings) -> Iterator[tuple[Candidate, float]]:
-    """Each model, with the time by which it must be scored: its even share of what is left."""
+def in_turn(
+    candidates: Sequence[Candidate], settings: EvalSettings, later: int = 0
+) -> Iterator[tuple[Candidate, float]]:
+    """Each model, with the time by which it must be scored: its even share of what is left.
+
+    `later` more models are scored afterwards, and get their shares too.
+    """
     for number, candidate in enumerate(candidates):
-        yield candidate, time.time() + (settings.deadline - time.time()) / (len(candidates) - number)
+        yield candidate, time.time() + (settings.deadline - time.time()) / (len(candidates) + later - number)
 
 
 def generate_shard(
-    settings: EvalSettings, candidates: Sequence[Candidate], problems: Sequence[Problem]
+    settings: EvalSettings, candidates: Sequence[Candidate], problems: Sequence[Problem], later: int = 0
 ) -> None:
     if not (candidates and all(candidate.identity for candidate in candidates)):
         raise UserError("num_shards is for scoring trained models that are on disk.")
     shard = settings.shard_index, settings.num_shards
-    for each, until in in_turn(candidates, settings):
+    for each, until in in_turn(candidates, settings, later):
         engine = partial(each.open, settings)
         store_shard(
             each.name, problems, each.manifest, settings, engine, store_of(each, settings), shard, until
@@ -254,7 +259,7 @@ def main(argv: Sequence[str]) -> None:
         problems = fair_problems(settings, run, outcomes, candidates) if candidates else []
         previous = previous_model(settings, run) if run and candidates and not settings.model else None
         if settings.num_shards > 1:
-            generate_shard(settings, candidates, problems)
+            generate_shard(settings, candidates, problems, bool(previous))
             if previous:
                 generate_shard(previous.settings, [previous.candidate], problems)
             note("When every shard has ended, run sys3 eval without num_shards to write the report.")
@@ -265,7 +270,7 @@ def main(argv: Sequence[str]) -> None:
         floor = accuracy_floor(outcomes, len(problems), settings)
         checkpoints = [
             each
-            for candidate, until in in_turn(candidates, settings)
+            for candidate, until in in_turn(candidates, settings, bool(previous))
             for each in scored(candidate, settings, problems, until, floor)
         ]
         if run and run.metrics.exists() and run.is_cut(run.metrics):

@@ -4,7 +4,7 @@
 
 It departs from the textbook so that the price keeps its meaning: advantages are not divided by the
 group's deviation, and the loss has a constant divisor (sys3.config.stages). A reply that names no
-mode, or passes its mode's cap, is wrong and still pays. The checkpoint that is best on validation
+mode, or is cut off at its cap, is wrong and still pays. The checkpoint that is best on validation
 problems becomes OUTPUT_DIR/grpo/model.
 """
 

@@ -42,7 +42,7 @@ def test_only_a_shown_loss_ends_scoring_and_a_second_scoring_agrees(one_in, scor
     with chat_server(respond, ["m"]) as server:
         settings = EvalSettings(engine="openai", base_url=server.url, model_name_or_path="m", routing_k=0)
 
-        def score():
+        def score(floor=floor):
             (found,) = checkpoint_outcomes(
                 "m",
                 problems,
@@ -60,6 +60,10 @@ def test_only_a_shown_loss_ends_scoring_and_a_second_scoring_agrees(one_in, scor
         assert all(reply.correct == (reply.question not in missed) for reply in first)
         server.respond = lambda body: pytest.fail("every reply that is needed is stored")
         assert score() == first
+
+        # Replies that are stored already, as by other GPUs' shards, all count.
+        server.respond = respond
+        assert len(score(floor=None)) == len(score()) == len(problems)
 
 
 def test_a_model_that_loses_just_what_is_allowed_is_rarely_stopped():

@@ -14,7 +14,7 @@ from sys3.errors import UserError
 from sys3.grading.scorer import load_scorer
 from sys3.harness.evaluation import evaluate
 from sys3.harness.page import save_frontier, write_report
-from sys3.harness.regression import Pair, add_regression, judged
+from sys3.harness.regression import Pair, add_regression, harm_verdict
 from sys3.harness.tables import print_report, regression_text
 from sys3.types import Problem, Segment, Trajectory
 
@@ -44,7 +44,7 @@ def report():
     report = evaluate(rows, settings, checkpoints, progress) | {"model": "Qwen/Qwen3-4B", "data": "mine.csv"}
     base, trained = (Trajectory((Segment(text, 9),)) for text in ("Paris", QUESTION + "\x1b[2J"))
     pairs = [Pair(Problem(str(n), QUESTION, "Paris"), base, trained) for n in range(30)]
-    regression = judged(pairs, load_scorer(TaskSettings()), 0.01, bundled=False)
+    regression = harm_verdict(pairs, load_scorer(TaskSettings()), 0.01, bundled=False)
     add_regression(report, regression | {"model": "grpo", "price": PRICE})
     return report
 

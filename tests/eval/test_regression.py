@@ -10,7 +10,7 @@ from sys3.cli import main
 from sys3.config.data import Source, TaskSettings
 from sys3.engines.transformers import TransformersEngine
 from sys3.grading.scorer import load_scorer
-from sys3.harness.regression import CHECKED, Pair, general_prompts, judged
+from sys3.harness.regression import CHECKED, Pair, general_prompts, harm_verdict
 from sys3.harness.tables import regression_text
 from sys3.training.teachers import BUNDLED_PROMPTS
 from sys3.types import Ending, Problem, Segment, Trajectory, tool_call_text
@@ -28,7 +28,7 @@ def sound(problem):
 
 def check(trained, base=lambda p: reply(sound(p)), problems=PROMPTS, bundled=True):
     pairs = [Pair(problem, base(problem), trained(problem)) for problem in problems]
-    return judged(pairs, load_scorer(TaskSettings()), 0.01, bundled)
+    return harm_verdict(pairs, load_scorer(TaskSettings()), 0.01, bundled)
 
 
 def test_a_model_that_loses_its_formats_is_caught():
@@ -48,7 +48,7 @@ def test_a_model_that_loses_its_formats_is_caught():
 
     assert {problem.task for problem in STRUCTURED} == {"instructions", "json", "tool_call"}
     pairs = [Pair(p, reply(right(p)), reply(f"Sure, {p.question[:12]}")) for p in STRUCTURED]
-    result = judged(pairs, load_scorer(TaskSettings()), 0.01, bundled=True)
+    result = harm_verdict(pairs, load_scorer(TaskSettings()), 0.01, bundled=True)
     assert (result["kind"], result["harms"]["wrong"]["base"], result["harms"]["wrong"]["trained"]) == (
         "regressed",
         0,
@@ -159,10 +159,10 @@ def test_a_base_that_the_cap_cuts_off_in_its_thinking_hides_no_harm(start):
         )
         for problem in PROMPTS
     ]
-    result = judged(pairs, load_scorer(TaskSettings()), 0.01, True, opened_in_prompt=not start)
+    result = harm_verdict(pairs, load_scorer(TaskSettings()), 0.01, True, opened_in_prompt=not start)
     assert (result["kind"], result["prompts"], result["harms"]["wrong"]["base"]) == ("regressed", 32, 0)
     assert "on 16 more, the base model was still thinking" in result["text"]
-    only_cut = judged(pairs[:16], load_scorer(TaskSettings()), 0.01, True, opened_in_prompt=not start)
+    only_cut = harm_verdict(pairs[:16], load_scorer(TaskSettings()), 0.01, True, opened_in_prompt=not start)
     assert only_cut["kind"] == "not_checked"
 
 

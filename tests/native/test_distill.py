@@ -13,7 +13,7 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from thinking_model import BLUNT, BRIEF, EMPTY_BLOCK, NUMBERS, THOUGHT, chat, greedy_reply
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import sys3
 from sys3.cli import main
@@ -208,6 +208,31 @@ def test_the_loss_and_its_gradient_are_those_of_the_dense_reverse_kl(seed, monke
     )
     nothing = teachers.divergence(student, [Lesson([1, 2, 3], [Target("base", [1], 2, [0])])])
     assert nothing == 0 and nothing.requires_grad
+
+
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        ("granite", {"logits_scaling": 0.1}),
+        ("cohere", {"logit_scale": 8.0}),
+        ("gemma2", {"final_logit_softcapping": 0.3, "head_dim": 16}),
+    ],
+)
+def test_the_loss_is_on_the_logits_that_the_model_itself_gives(family, keys):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = AutoConfig.for_model(family, vocab_size=20, num_hidden_layers=1, **sizes, **keys)
+    lora = LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    student, ids = get_peft_model(AutoModelForCausalLM.from_config(config), lora), [3, 1, 4, 1, 5, 9]
+    own = student(input_ids=torch.tensor([ids])).logits[0, 1:-1].log_softmax(-1)
+    with torch.no_grad(), student.disable_adapter():
+        base = student(input_ids=torch.tensor([ids])).logits[0, 1:-1].log_softmax(-1)
+    expected = (own.exp() * (own - base)).sum()
+    found = Teachers(student).divergence(student, [Lesson(ids, [Target("base", ids[:2], 2, [1] * 4)])])
+    trained = [weight for weight in student.parameters() if weight.requires_grad]
+    torch.testing.assert_close(found, expected, atol=1e-6, rtol=1e-3)
+    gradients = (torch.autograd.grad(loss, trained) for loss in (found, expected))
+    torch.testing.assert_close(*gradients, atol=1e-6, rtol=1e-3)
 
 
 def test_a_teacher_must_be_shorter_worth_more_and_about_as_accurate():

@@ -122,3 +122,11 @@ def test_grade_names_a_broken_row(capsys, tmp_path, row, message):
     error = capsys.readouterr().err
     assert "replies.jsonl, line 2" in error
     assert message in error
+
+
+def test_a_row_that_names_a_function_is_not_graded_as_a_short_answer(tmp_path, capsys):
+    row = {"task": "checks.py:coverage", "completion": "Answer: 7", "answer": "7"}
+    (tmp_path / "replies.jsonl").write_text(json.dumps(row))
+    with pytest.raises(SystemExit, match="2"):
+        main(["grade", "--data", str(tmp_path / "replies.jsonl")])
+    assert "--scorer FILE.py:NAME" in capsys.readouterr().err

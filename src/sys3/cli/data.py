@@ -1,5 +1,6 @@
 """The commands that show how sys3 reads data: problems and grade."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
@@ -78,6 +79,8 @@ def _verdict(placed: Row, settings: GradeSettings, scorer: Scorer) -> Verdict:
     # The column may name a subject instead, so only a near miss of a task's name is refused.
     if named not in TASKS and (meant := get_close_matches(named, TASKS, 1, 0.85)):
         raise BadCell(f"there is no task '{named}'. Did you mean '{meant[0]}'?")
+    if re.search(r"\.py:\w+$", named):
+        raise BadCell("a row's task cannot name a function. Give it as --scorer FILE.py:NAME")
     task = named if named in TASKS.keys() - {"choice", "agreement"} else "answer"
     problem = Problem(
         id=str(row.get("id", f"at {placed.place}")),

@@ -208,17 +208,24 @@ class _Replies:
             for values in self._records.get(case.key, ())
         ]
 
-    def to(
+    def get_or_generate(
         self,
         cases: Sequence[_Case],
         until: float = math.inf,
         enough: Callable[[], Sequence[_Case]] = tuple,
     ) -> list[tuple[_Case, Trajectory]]:
-        """Leaves out the problems that there is no time for before `until`. Once `enough` gives cases, they are all."""
-        missing = [case for case in enough() or cases if case.key not in self._records]
-        is_late = time.time() > until and len(missing) < len(cases)
-        unsent = self._generate(missing, len(cases), until, enough) if missing and not is_late else missing
-        if enough():
+        """Leaves out the problems that there is no time for before `until`.
+
+        Generation ends once `enough` returns some cases, and only their replies are then returned.
+        """
+        missing = [case for case in cases if case.key not in self._records]
+        whole = {case.problem.id for case in cases} - {case.problem.id for case in missing}
+        is_late = time.time() > until and whole
+        unsent = missing
+        if missing and not (is_late or enough()):
+            unsent = self._generate(missing, len(cases), until, enough)
+        if unsent and enough():
+            warn(f"{self._name} is shown to lose more than max_accuracy_drop, so its scoring ends early.")
             cases, unsent = enough(), []
         if left_out := {case.problem.id for case in unsent}:
             warn(f"{self._name}: max_hours leaves no time to score {len(left_out):,} of the test problems.")
@@ -246,7 +253,11 @@ def _as_stock(free: Sequence[tuple[_Case, Trajectory]], replies: _Replies) -> li
             key = fingerprint(case.key, "stock", numbers[case.key])
             order = Order([replace(rollout, stock=True)], 1, int(key, 16) % 2**30, start)
             rests.append(replace(case, order=order, key=key))
-    return alike + replies.to(rests) if len(rests) + shorter > SHARE_SERVED_OTHERWISE * len(free) else []
+    return (
+        alike + replies.get_or_generate(rests)
+        if len(rests) + shorter > SHARE_SERVED_OTHERWISE * len(free)
+        else []
+    )
 
 
 def _outcomes(name: str, replies: Sequence[tuple[_Case, Trajectory]], scorer: Scorer) -> CheckpointOutcomes:
@@ -287,7 +298,6 @@ class _EarlyStop:
             by_price = _outcomes(self._name, free, self._scorer).free.values() if free else ()
             if by_price and all(self._floor.is_broken_by(replies, self._tail) for replies in by_price):
                 self._settled_by = look
-                warn(f"{self._name} is shown to lose more than max_accuracy_drop, so its scoring ends early.")
         return self._settled_by
 
 
@@ -308,7 +318,8 @@ def stored_replies(
         cases.append(_Case(problem, 0, None, Order([rollout], 1, int(key, 16) % 2**30), key))
     with ExitStack() as stack:
         replies = {
-            c.key: reply for c, reply in _Replies(name, _opened_once(open_engine, stack), store).to(cases)
+            c.key: reply
+            for c, reply in _Replies(name, _opened_once(open_engine, stack), store).get_or_generate(cases)
         }
     return [replies.get(case.key) for case in cases]
 
@@ -328,7 +339,7 @@ def store_shard(
     with ExitStack() as stack:
         own = store.with_suffix(f".shard-{index}-of-{count}.jsonl")
         cases = _cases(problems[index::count], manifest, settings, stock=False)
-        _Replies(name, _opened_once(open_engine, stack), own).to(cases, until)
+        _Replies(name, _opened_once(open_engine, stack), own).get_or_generate(cases, until)
 
 
 def checkpoint_outcomes(
@@ -354,9 +365,11 @@ def checkpoint_outcomes(
         # Other models may be scored a second time below, as stock vLLM would serve them.
         if floor and (stock or manifest.is_native):
             cases = _in_random_order(cases)
-            own = replies.to(cases, until, _EarlyStop(name, cases, replies, scorer, floor).enough)
+            own = replies.get_or_generate(
+                cases, until, _EarlyStop(name, cases, replies, scorer, floor).enough
+            )
         else:
-            own = replies.to(cases, until)
+            own = replies.get_or_generate(cases, until)
         helped = [(case, reply) for case, reply in own if not (case.forced or case.order.rollouts[0].stock)]
         served = _as_stock(helped, replies)
     return [

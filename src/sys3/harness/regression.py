@@ -36,7 +36,7 @@ GREEDY = {"temperature": 0.0}
 
 
 def _with_its_task(entry: Entry, source: Source) -> Problem:
-    """A row that need have no answer is read as a plain question. Its shape may call for another task."""
+    """Where answers are optional, every row is read with the task `answer`. Its shape may call for another task."""
     problem = entry.problem
     if problem.task == "answer" and not problem.logged:
         with suppress(BadCell):
@@ -239,7 +239,7 @@ def _rises(harms: dict[str, Harm]) -> str:
     )
 
 
-def judged(
+def harm_verdict(
     asked: Sequence[Pair],
     scorer: Scorer,
     allowed: float,

@@ -42,7 +42,7 @@ class SftRow:
     rehearsal: bool = False
     """Not a label: the row is given its head, and trains the solution alone."""
     weight: float = 1.0
-    """Of the label in SFT's loss."""
+    """The label's weight in SFT's loss."""
     insertions: Sequence[Sequence[Any]] = ()
     """The values of each `Insertion` in the solution."""
 
@@ -199,7 +199,7 @@ def label_mix(examples: Iterable[SftRow]) -> dict[float, dict[str, float]]:
     return {price: {mode: n / count.total() for mode, n in count.items()} for price, count in counts.items()}
 
 
-def _result(
+def _labels_fingerprint(
     settings: LabelSettings, outcomes: Iterable[Outcome], rows: Sequence[SftRow], headline: float
 ) -> str:
     caps = [mode_fingerprint(mode) for mode in settings.modes]
@@ -260,7 +260,7 @@ def label_run(settings: LabelSettings, **details: Any) -> tuple[list[SftRow], Ma
     wordings = {problem.id: wording_of(problem) for problem in saved_problems(stage.folder, "train")}
     task = statistics.mode(wordings.get(outcome.id, "answer") for outcome in train)
     stage.finish(
-        _result(settings, train, taught, headline),
+        _labels_fingerprint(settings, train, taught, headline),
         prices=prices,
         headline_price=headline,
         task=task,
@@ -318,7 +318,7 @@ def verified_examples(settings: LabelSettings) -> list[SftRow]:
     table = iter_outcomes(folder.outcomes)
     if (
         "files" not in stamp
-        and _result(settings, table, examples, stamp["headline_price"]) != stamp["result"]
+        and _labels_fingerprint(settings, table, examples, stamp["headline_price"]) != stamp["result"]
     ):
         raise UserError(
             f"{folder.labels} is not what `sys3 label` wrote for these modes and problems. Run it again."

@@ -224,6 +224,6 @@ def run_prices(
     if earlier.get("prices") == grid:
         return grid, earlier["headline_price"]
     gains = headrooms([outcome for outcome in outcomes if outcome.split != "test"], grid)
-    # Where no price shows any, the middle stands.
+    # If routing gains nothing at any price, the middle price is used.
     best = max(zip(gains, grid, strict=True), key=lambda pair: (max(0, round(pair[0], 9)), pair[1] == middle))
     return grid, best[1]

@@ -33,7 +33,7 @@ class _Stop(NamedTuple):
 
 
 def _stops(outcome: Outcome, probes: Sequence[WrittenProbe], points: Sequence[int]) -> list[_Stop]:
-    """One for each point, then the whole reply. Where a trace cannot stop, the next place stands in."""
+    """One for each point, then the whole reply. A point where the trace cannot stop gets the next stop."""
     completion, found, since, answer = outcome.completion or "", {}, 0, None
     for probe in probes:
         if probe.answer is None or probe.answer != answer:
@@ -82,7 +82,7 @@ def _with_best_text(
 def shortened_tables(
     train: Sequence[Outcome], modes: Sequence[Mode], prices: Sequence[float], min_score: float
 ) -> dict[float, list[Outcome]]:
-    # Only a ladder's top rung is probed, and the others share its trace up to their budgets.
+    # Of modes that differ only in budget, the longest is probed. The others share its trace up to their budgets.
     by_trace = {(row.id, row.trace): _written(row) for row in train if row.trace and row.probes}
     earliest = min((probe.at for probes in by_trace.values() for probe in probes), default=0)
     tables: dict[float, list[Outcome]] = {price: [] for price in prices}

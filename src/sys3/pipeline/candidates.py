@@ -90,7 +90,7 @@ class EvalSettings(RunConfig):
             with suppress(UserError):
                 collected = read_config(str(run.config))
         given = self.model_dump(include=self.model_fields_set)
-        # A folder's own word is no reason to run its code.
+        # trust_remote_code is never taken from a stored config, which anyone may have written.
         trust = {"trust_remote_code": self.trust_remote_code}
         return Solver.of((collected | given if self.outcomes else given | collected) | trust)
 
@@ -275,7 +275,7 @@ def _stands_for(model: str, run: RunFolder | None, manifest: Manifest | None) ->
             f"{MANIFEST_FILE}, or add --config RUN/config.yaml."
         )
     if is_url(model):
-        # A served adapter has no dial, and would answer every price alike.
+        # A stock server passes no price to an adapter, which would answer alike at every price.
         prices = (manifest.headline_price,) if manifest.is_native else manifest.prices
         return [Candidate("served", model, manifest.model_copy(update={"prices": prices}), None)]
     if RunFolder(path).exists:
@@ -326,7 +326,7 @@ class Previous(NamedTuple):
 
 
 def previous_model(settings: EvalSettings, run: RunFolder) -> Previous | None:
-    """`settings` name their prices."""
+    """The model that an earlier round trained, if any. `settings.prices` must be a list, not auto."""
     model = trained_folder(settings.model_name_or_path)
     if model is None or not seen_before(run).rounds:
         return None

@@ -17,7 +17,7 @@ from sys3.harness.regression import (
     Pair,
     failed,
     general_prompts,
-    judged,
+    harm_verdict,
     not_checked,
     plain_rollouts,
     priced_rollouts,
@@ -105,7 +105,7 @@ def check_regression(
         against: TableOf = "previous" if trained_folder(settings.model_name_or_path) else "base"
         bundled = not settings.regression_data
         opened = any(mode.native and mode.native.opened_in_prompt for mode in candidate.manifest.modes)
-        result = judged(pairs, _scorer(settings), settings.max_accuracy_drop, bundled, against, opened)
+        result = harm_verdict(pairs, _scorer(settings), settings.max_accuracy_drop, bundled, against, opened)
     except _DoesNotApply as error:
         return not_checked(str(error))
     except UserError as error:

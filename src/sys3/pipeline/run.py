@@ -42,7 +42,7 @@ SYS3 = [sys.executable, "-m", "sys3"]
 
 
 def _needs_own_process(recipe: RunConfig) -> bool:
-    """Where it does not, the stages share this one and import the libraries once."""
+    """Whether each stage runs in a new process. Otherwise the stages share one, and import the libraries once."""
     import torch
 
     on_vllm = recipe.engine == "vllm" or recipe.grpo.get("use_vllm")
@@ -53,7 +53,7 @@ class _Pipeline:
     def __init__(self, recipe: RunConfig, config: Path) -> None:
         self.file, self.config = config, ["--config", str(config)]
         if recipe.same_model is not None:
-            # It answers one question, so no config stores it.
+            # same_model is never saved in a config, so it is passed on as a flag.
             self.config.append(f"--same_model={recipe.same_model}")
         self.use(recipe)
 

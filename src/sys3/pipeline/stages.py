@@ -90,7 +90,7 @@ def collect_stage(recipe: RunConfig) -> None:
 
     with collection_lock(folder, recipe.shard_index, recipe.num_shards):
         if RunFolder(folder).config.exists() and read_config(str(RunFolder(folder).config)).get("grader"):
-            # Format 1 does not mark the rows that a user's grader scored.
+            # A run folder of the first release does not mark the rows that a user's grader scored.
             recipe = recipe.model_copy(update={"regrade": True})
         record_run(recipe)
         collected = collect(

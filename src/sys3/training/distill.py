@@ -154,7 +154,7 @@ class DistillTrainer(PricedGRPOTrainer):
         assert template
         return with_native_heads([mode], tokenizer, template)[0]
 
-    def _held_open(self, problem: Problem, mode: Mode, price: float) -> Rollout:
+    def _forced_to_think(self, problem: Problem, mode: Mode, price: float) -> Rollout:
         return Rollout.of_problem(problem, self.manifest.model_copy(update={"modes": (mode,)}), price, mode)
 
     def _try_teachers(self, requests: Sequence[BriefRequest]) -> dict[str, Any]:
@@ -172,7 +172,9 @@ class DistillTrainer(PricedGRPOTrainer):
         modes = [usual_thinking_mode(self.manifest.modes), *map(self._asked_to_be_brief, requests)]
         cases = list(itertools.product(range(len(modes)), enumerate(problems)))
         own = cases[self.accelerator.process_index :: self.accelerator.num_processes]
-        orders = [Order([self._held_open(p, modes[m], price)], seed=settings.seed + n) for m, (n, p) in own]
+        orders = [
+            Order([self._forced_to_think(p, modes[m], price)], seed=settings.seed + n) for m, (n, p) in own
+        ]
         replies = trajectories(self, orders, settings.generate_batch_size)
         outcomes = scored_outcomes(self.scorer, [(p, r) for (_, (_, p)), r in zip(own, replies, strict=True)])
         scored = gather_object([(m, o) for (m, _), o in zip(own, outcomes, strict=True) if o])
@@ -219,7 +221,7 @@ class DistillTrainer(PricedGRPOTrainer):
         kept = [1.0] * head + [0.0] * (answer - head) + mean_over(mask[answer:])
         targets = [Target("earlier", prompt, len(prompt), kept)]
         if self.brief and mode and answer > head and not is_wrong:
-            asked = self._held_open(problem, self.brief, price).prompt
+            asked = self._forced_to_think(problem, self.brief, price).prompt
             context = prompt_ids(self.processing_class, [asked])[0] + ids[mode.head_tokens : head]
             targets.append(Target("earlier", context, len(prompt) + head, mean_over(mask[head:answer])))
         return Lesson(prompt + ids, targets)

@@ -356,7 +356,7 @@ class ForcedModeGRPOTrainer(PricedGRPOTrainer):
         for mode, share in zip(self.manifest.modes, shares.tolist(), strict=True):
             self._metrics["train"][f"modes/{mode.name}/share"].append(share)
         loss = choice_loss(self._mode_log_probs, inputs["mode_rewards"], self.settings.mode_exploration)
-        # The scale that dr_grpo gives a sampled head.
+        # dr_grpo's divisor, so that the choice weighs as much as it does where modes are sampled.
         return solver_loss + loss / (self.max_completion_length * self.current_gradient_accumulation_steps)
 
     def record_rollouts(self, outcomes: Sequence[Outcome]) -> None:

@@ -35,7 +35,7 @@ from sys3.types import Problem, Trajectory
 
 TeacherName = Literal["base", "earlier"]
 CHUNK_TOKENS = 256
-"""Logits exist for so many tokens at a time: 150 MB a copy with Qwen3's vocabulary."""
+"""Logits are computed for this many tokens at once: 150 MB a copy with Qwen3's vocabulary."""
 
 
 class Target(NamedTuple):
@@ -46,7 +46,7 @@ class Target(NamedTuple):
     """What the teacher reads in place of everything before `start`."""
     start: int
     weights: list[float]
-    """In the loss, of each token from `start` on."""
+    """Each token's weight in the loss, from `start` on."""
 
 
 class Lesson(NamedTuple):
@@ -65,7 +65,7 @@ def end_of_thinking(ids: Sequence[int], tokenizer: Any) -> int:
     return bisect_left(range(len(ids)), True, key=lambda end: END_OF_THINKING in tokenizer.decode(ids[:end]))
 
 
-class _Reading(NamedTuple):
+class _ForwardInput(NamedTuple):
     ids: list[int]
     predicted: list[int]
     """The indices of the tokens whose distributions are wanted."""
@@ -75,11 +75,11 @@ def _predicted(target: Target, start: int) -> list[int]:
     return [start + offset for offset, weight in enumerate(target.weights) if weight]
 
 
-def _hidden_states(model: Any, readings: Sequence[_Reading]) -> torch.Tensor:
-    """The states that predict each reading's tokens, joined in order."""
-    rows = [torch.tensor(reading.ids[: max(reading.predicted, default=1)]) for reading in readings]
+def _hidden_states(model: Any, inputs: Sequence[_ForwardInput]) -> torch.Tensor:
+    """The states that predict each input's tokens, joined in order."""
+    rows = [torch.tensor(each.ids[: max(each.predicted, default=1)]) for each in inputs]
     input_ids = pad(rows).to(next(model.parameters()).device)
-    pairs = [(row, index - 1) for row, reading in enumerate(readings) for index in reading.predicted]
+    pairs = [(row, index - 1) for row, each in enumerate(inputs) for index in each.predicted]
     positions = tuple(input_ids.new_tensor(pairs).view(-1, 2).T)
     with hidden_states_at(model, positions) as kept:
         # An empty index asks for no logits.
@@ -87,12 +87,24 @@ def _hidden_states(model: Any, readings: Sequence[_Reading]) -> torch.Tensor:
     return kept[0]
 
 
-def _log_probs(states: torch.Tensor, head: Any) -> torch.Tensor:
-    return linear(states.to(head.weight.dtype), head.weight, head.bias).log_softmax(-1, dtype=torch.float32)
+def _logit_scale(config: Any) -> float:
+    """Some model families scale the output layer's result, each under a key of its own."""
+    if scaling := getattr(config, "logits_scaling", None):
+        return scaling if config.model_type == "hyperclovax" else 1 / scaling
+    keys = ("logit_scale", "output_multiplier", "lm_head_multiplier")
+    return next(filter(None, (getattr(config, key, None) for key in keys)), 1)
+
+
+def _logits(states: torch.Tensor, head: Any, config: Any) -> torch.Tensor:
+    logits = linear(states.to(head.weight.dtype), head.weight, head.bias).float()
+    if (scale := _logit_scale(config)) != 1:
+        logits = logits * scale
+    cap = getattr(config, "final_logit_softcapping", None)
+    return cap * torch.tanh(logits / cap) if cap else logits
 
 
 def reverse_kl(
-    states: torch.Tensor, head: Any, teacher_states: torch.Tensor, teacher_head: Any
+    states: torch.Tensor, head: Any, teacher_states: torch.Tensor, teacher_head: Any, config: Any
 ) -> torch.Tensor:
     """KL(student ‖ teacher) at each token. The forward KL would make self-distillation collapse.
 
@@ -100,20 +112,20 @@ def reverse_kl(
     again. It reaches `states` alone, since the output layer is frozen.
     """
     divergences, gradients = [], []
-    heads = (head.weight, head.bias, teacher_head.weight, teacher_head.bias)
-    with torch.no_grad(), maybe_gather_lm_head_ctx(*heads):
-        for own, taught in zip(states.split(CHUNK_TOKENS), teacher_states.split(CHUNK_TOKENS), strict=True):
-            log_probs = _log_probs(own, head)
-            probs = log_probs.exp()
-            log_ratios = log_probs.sub_(_log_probs(taught, teacher_head))
-            divergence = torch.linalg.vecdot(probs, log_ratios)
-            logit_gradients = log_ratios.sub_(divergence[:, None]).mul_(probs)
-            divergences.append(divergence)
-            gradients.append(logit_gradients.to(head.weight.dtype) @ head.weight)
-    # The second term is zero, and has that gradient.
-    return torch.cat(divergences) + torch.linalg.vecdot(
-        (states - states.detach()).float(), torch.cat(gradients).float()
-    )
+    chunks = zip(states.detach().split(CHUNK_TOKENS), teacher_states.split(CHUNK_TOKENS), strict=True)
+    with maybe_gather_lm_head_ctx(head.weight, head.bias, teacher_head.weight, teacher_head.bias):
+        for own, taught in chunks:
+            with torch.enable_grad():
+                logits = _logits(own.requires_grad_(), head, config)
+            with torch.no_grad():
+                log_probs = logits.log_softmax(-1)
+                probs = log_probs.exp()
+                log_ratios = log_probs.sub_(_logits(taught, teacher_head, config).log_softmax(-1))
+                divergences.append(torch.linalg.vecdot(probs, log_ratios))
+                logit_gradients = log_ratios.sub_(divergences[-1][:, None]).mul_(probs)
+            gradients += torch.autograd.grad(logits, own, logit_gradients)
+    # The second term equals zero, and passes the gradient on to `states`.
+    return torch.cat(divergences) + ((states - states.detach()) * torch.cat(gradients)).sum(-1)
 
 
 class Teachers:
@@ -122,7 +134,7 @@ class Teachers:
         self._student, self._base = student, base
         self._adapter = {name: weight for name, weight in student.named_parameters() if weight.requires_grad}
         self.earlier: dict[str, torch.Tensor] = {}
-        """The weights of the teacher of that name."""
+        """The snapshot of the adapter that serves as the teacher `earlier`."""
 
     def refresh(self) -> None:
         self.earlier = {name: weight.detach().clone() for name, weight in self._adapter.items()}
@@ -149,35 +161,34 @@ class Teachers:
         """The sum of the lessons' weighted KL. `student` may be the trainer's wrapper of the model."""
         targets = [(lesson, target) for lesson in lessons for target in lesson.targets if any(target.weights)]
         # A target that covers a head alone is read apart from the long ones, so that it is not padded to them.
-        batches: defaultdict[tuple[TeacherName, bool], dict[int, _Reading]] = defaultdict(dict)
+        batches: defaultdict[tuple[TeacherName, bool], dict[int, _ForwardInput]] = defaultdict(dict)
         for number, (lesson, target) in enumerate(targets):
             is_whole = len(lesson.ids) - 1 in _predicted(target, target.start)
-            batches[target.teacher, is_whole][number] = _Reading(
+            batches[target.teacher, is_whole][number] = _ForwardInput(
                 target.context + lesson.ids[target.start :], _predicted(target, len(target.context))
             )
         # The output layer is the costly part for short rows, so it is read once for all the targets that share it.
         numbers_of: defaultdict[Any, list[int]] = defaultdict(list)
         states_of = defaultdict(list)
-        for (teacher, _), readings in batches.items():
+        for (teacher, _), inputs in batches.items():
             with torch.no_grad(), self._model(teacher) as model:
-                numbers_of[model.get_output_embeddings()] += readings
-                states_of[model.get_output_embeddings()].append(
-                    _hidden_states(model, list(readings.values()))
-                )
+                numbers_of[model.get_output_embeddings()] += inputs
+                states_of[model.get_output_embeddings()].append(_hidden_states(model, list(inputs.values())))
 
         own = [
-            _Reading(lesson.ids, [index for t in lesson.targets for index in _predicted(t, t.start)])
+            _ForwardInput(lesson.ids, [index for t in lesson.targets for index in _predicted(t, t.start)])
             for lesson in lessons
         ]
         student_states = _hidden_states(student, own)
         head = extract_model_from_parallel(student).get_output_embeddings()
+        config = self._student.config.get_text_config()
         weights = [[weight for weight in target.weights if weight] for _, target in targets]
         by_target = student_states.split(list(map(len, weights)) or [0])
         # Every process must go back through its model, even one that has nothing to learn from.
         total = 0 * student_states.float().sum()
         for teacher_head, numbers in numbers_of.items():
             states = torch.cat([by_target[number] for number in numbers])
-            per_token = reverse_kl(states, head, torch.cat(states_of[teacher_head]), teacher_head)
+            per_token = reverse_kl(states, head, torch.cat(states_of[teacher_head]), teacher_head, config)
             total = total + (per_token * per_token.new_tensor([w for n in numbers for w in weights[n]])).sum()
         return total
 
@@ -187,7 +198,7 @@ REPLY_TOKENS = 96
 
 
 def anchor_prompts(settings: TrainingSettings) -> list[Problem]:
-    """Empty where there is no anchor. They leave out what the check for harm asks, or it would test the lesson."""
+    """Empty where there is no anchor. The prompts of the check for harm are left out, so that they stay unseen."""
     if not settings.anchor_share:
         return []
     checked, given = (

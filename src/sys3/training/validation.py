@@ -123,7 +123,7 @@ class Validation:
 
 
 def has_fallen(before: float, after: float, allowed: float) -> bool:
-    """Noise earns no allowance: on 80 problems, one standard error would let seven more points go."""
+    """No margin is added for sampling noise: on 80 problems, one standard error would let seven more points go."""
     return round(before - after, 9) > allowed
 
 
@@ -172,7 +172,7 @@ def _drop(row: Mapping[str, Any], before: float) -> str:
 
 
 MATRICES, ROWS = 8, 256
-"""How much is read of each model."""
+"""How many weight matrices are sampled from a model, and how many rows are read of each."""
 LOW_SHARE = 0.5
 
 Change = tuple[torch.Tensor, torch.Tensor]
