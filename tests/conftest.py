@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -7,6 +8,8 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60)
 settings.load_profile("seeded")
+# With torch and transformers loaded, the default threshold makes a tokenizer take several times as long to load.
+gc.set_threshold(100_000)
 
 
 def _program(*names):

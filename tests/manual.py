@@ -1,14 +1,20 @@
 """Reads the manual's examples, and runs them as they are printed, on a tiny model's run."""
 
+import io
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
+from contextlib import chdir, redirect_stdout
 from pathlib import Path
+from unittest.mock import patch
 
 from thinking_model import NUMBERS, chat, write_problems
+
+from sys3.cli import main
 
 ROOT = Path(__file__).parents[1]
 MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -55,14 +61,15 @@ def environment(**more):
     return os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"} | more
 
 
-def run(command, folder, **more):
-    """What the line printed."""
-    done = subprocess.run(
-        ["bash", "-o", "pipefail", "-c", command],
-        cwd=folder,
-        env=environment(**more),
-        capture_output=True,
-        text=True,
-    )
+def run(command, folder, **variables):
+    """What the line printed. A plain sys3 command runs in this process, which has its libraries loaded."""
+    program, *arguments = shlex.split(command, comments=True)
+    if program == "sys3" and ">" not in arguments:
+        printed = io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True)
+        with chdir(folder), patch.dict(os.environ, variables), redirect_stdout(printed):
+            main(arguments)
+        return printed.buffer.getvalue().decode()
+    shell = ["bash", "-o", "pipefail", "-c", command]
+    done = subprocess.run(shell, cwd=folder, env=environment(**variables), capture_output=True, text=True)
     assert done.returncode == 0, f"{command}\n{done.stderr[-3000:]}"
     return done.stdout

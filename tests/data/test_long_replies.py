@@ -62,5 +62,5 @@ def test_collect_and_label_hold_little_of_the_text_and_write_the_same(tmp_path, 
 
 
 def test_the_two_fingerprints_agree():
-    values = [{"b": None, "a": "đ\n"}], [("x", 1, 1e-5, True)], RunFolder("run")
+    values = [{"b": None, "a": "đ\n"}], [("x", 1, 1e-5, True)], Segment("x", 1)
     assert long_fingerprint(*values) == fingerprint(*values)

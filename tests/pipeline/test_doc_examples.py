@@ -34,7 +34,7 @@ def test_each_pages_commands_run_in_order_and_print_a_result(page, folder):
     for line in WITHOUT_A_SERVER[page]:
         if line != FIRST_RUN:
             # The tiny model thinks for three tokens.
-            line = line.replace("--probe_at 500 1000 2000", "--probe_at 1 2 --probe_tokens 8")
+            line = line.replace("--probe_at 500 1000 2000", "--probe_at 1 2 --probe_tokens 18")
             assert run(line, folder).strip(), line
 
 
