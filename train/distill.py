@@ -30,8 +30,12 @@ def train(recipe: Recipe, stage: Stage) -> None:
         try:
             checkpoints = trainer.fit(stage, recipe.save_minutes, recipe.deadline)
         except NothingToTeach:
-            drift = "the sft model had not drifted" if trainer.anchor else "there is no anchor"
-            remark = f"Nothing was distilled: no request to be brief was found to pay, and {drift}."
+            drift = (
+                "SFT had not changed its other answers much"
+                if trainer.anchor
+                else "its other answers are not anchored"
+            )
+            remark = f"Nothing was distilled: asking the model to think briefly was not shown to help, and {drift}."
             if trainer.is_world_process_zero():
                 note(remark)
                 stage.skip(note=remark)

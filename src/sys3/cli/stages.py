@@ -1,5 +1,6 @@
 """The commands that check a recipe and run it, whole or one stage at a time."""
 
+import os
 import shutil
 import textwrap
 from collections.abc import Sequence
@@ -53,6 +54,8 @@ def run_command(argv: Sequence[str]) -> None:
 
 
 def demo_command(argv: Sequence[str]) -> None:
+    # A tiny model gains little from threads, and on a busy machine they make it twenty times slower.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
     flags = parse_flags(argv) if "-h" not in argv else {}
     # A world that does not exist is refused with the other keys.
     world = WORLDS.get(str(flags.get("demo_world")), WORLDS["products"])

@@ -86,7 +86,8 @@ def why_unfit(model: object, rollouts: Sequence[Rollout], settings: EngineSettin
             unknown = (word for word in text.split() if not can_spell(tokenizer, word))
             return f"its tokenizer cannot spell {next(unknown, text)[:60]!r}, which a prompt holds"
         if len(ids) > settings.max_prompt_tokens:
-            return f"the whole prompt for {text[:60]!r} has {len(ids):,} tokens, past max_prompt_tokens"
+            size = f"{len(ids):,} tokens with its template and any tools"
+            return f"the prompt {text[:60]!r} has {size}, past max_prompt_tokens"
         if len(ids) + rollout.longest > context:
             return f"{text[:60]!r} and a reply do not fit the model's context of {context:,}"
     return None
