@@ -231,3 +231,19 @@ def test_the_recipes_system_prompt_is_for_rows_and_sources_that_have_none(tmp_pa
     for source, expected in (({}, "Recipe."), ({"system": "Source."}, "Source.")):
         settings = DataSettings(data={"path": str(tmp_path / "rows.jsonl"), **source}, system="Recipe.")
         assert {p.question: p.system for p in load_problems(settings)} == {"1+1": expected, "2+2": "Own."}
+
+
+@pytest.mark.parametrize(
+    ("story", "questions"),
+    [
+        ("小明今天早上口袋里有7元钱，他买了一块糖花了2元。", ["他还剩多少钱？", "他一共花了多少？"]),
+        (
+            "A shop cuts the price of every coat by 20% in May and then cuts it by 10% in June. ",
+            ["What does one cost after that?", "How large is the whole discount?"],
+        ),
+    ],
+)
+def test_two_questions_about_one_story_are_near_copies_however_its_numbers_are_written(story, questions):
+    texts = [*(story + question for question in questions), *(letter * 5 for letter in "abcdefghijklmnop")]
+    first, second, *others = near_copies(texts, [""] * len(texts)).families
+    assert first == second not in others

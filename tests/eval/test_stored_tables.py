@@ -55,6 +55,24 @@ def test_a_runs_table_is_scored_with_the_runs_keys_and_its_report_is_kept(run):
     assert (run / "report.json").read_bytes() == own
 
 
+def test_another_headline_price_joins_the_runs_own_prices(run):
+    config = yaml.safe_load((run / "config.yaml").read_text()) | {"prices": [0.001, 0.002]}
+    (run / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
+    main(["eval", "--outcomes", "run", "--headline_price", "0.0005", "--policies", "[]"])
+    assert [entry["price"] for entry in read_json(run / "eval/report.json")["prices"]] == [
+        0.0005,
+        0.001,
+        0.002,
+    ]
+
+
+def test_a_damaged_run_still_has_its_table_scored(run, capsys):
+    (run / "config.yaml").write_text("prices: [0.0")
+    main(["eval", "--outcomes", "run", "--prices", "0.001", "--policies", "[]"])
+    assert read_json(run / "eval/report.json")["headline_price"] == 0.001
+    assert "the run's own settings are not used" in capsys.readouterr().err
+
+
 def test_a_runs_modes_are_judged_at_the_runs_prices(run, monkeypatch):
     asked = []
     monkeypatch.setattr(

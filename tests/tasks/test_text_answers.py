@@ -435,8 +435,14 @@ def test_a_list_of_equal_items_does_not_earn_the_item(gold, separator, frame):
         ("Paris\n\nNew York\n\nRio de Janeiro", "Rio de Janeiro", "Paris"),
         ("ash\n\nash, elm", "ash, elm", "ash"),
         ("Paris\n\nHope this helps!", "Paris", "Rome"),
+        ("The capital is Paris.\n\nHope this helps", "Paris", "Rome"),
     ],
 )
 def test_a_reply_does_not_earn_golds_of_two_kinds_or_lengths(reply, right, wrong):
     assert grade(reply, right).correct
     assert not grade(reply, wrong).correct
+
+
+def test_an_options_text_that_ends_in_its_letter_is_no_list():
+    question = "Where is Toronto?\nA. Canada\nB. Peru"
+    assert grade("Answer: Canada, A", "A", question=question).correct

@@ -103,6 +103,10 @@ class Decision:
         self.point["holds"] &= not self.broken
         self.saves_too_little = self.point["tokens_saved"]["high"] < MIN_SAVING
         self.fails = self.saves_too_little or loses_too_much(self.point, self.drop)
+        if chosen.kind == "checkpoint":
+            # Its scoring may have ended early, on a loss that takes all of its problems to show.
+            on_all = chosen.against(choice.baseline, np.arange(len(chosen.table)))
+            self.fails |= loses_too_much(on_all, self.drop)
         self.passed_over = None
         if (model := choice.model) and chosen.kind != "checkpoint":
             self.passed_over = _compared(model, choice.baseline, choice.model_ids)

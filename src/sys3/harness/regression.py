@@ -18,7 +18,7 @@ from sys3.core.modes import Mode
 from sys3.core.prompts import prompt_ids
 from sys3.core.storage import fingerprint
 from sys3.core.thinking import split_thinking
-from sys3.engines.local import can_spell, load_model_config, load_tokenizer
+from sys3.engines.local import can_spell, context_length, load_tokenizer
 from sys3.errors import UserError
 from sys3.grading import visible_text
 from sys3.grading.scorer import Scorer
@@ -78,7 +78,7 @@ def priced_rollouts(
 def why_unfit(model: object, rollouts: Sequence[Rollout], settings: EngineSettings) -> str | None:
     """Why the model's tokenizer or context cannot take these prompts. Loads no weights."""
     tokenizer = load_tokenizer(model, settings)
-    context = load_model_config(model, settings).get_text_config().max_position_embeddings
+    context = context_length(model, settings)
 
     for rollout, ids in zip(rollouts, prompt_ids(tokenizer, (r.prompt for r in rollouts)), strict=True):
         text = rollout.messages[-1]["content"]

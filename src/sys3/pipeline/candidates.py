@@ -48,12 +48,19 @@ def with_keys_of_run(settings: S, table: Path) -> S:
     """
     if not (run := run_of_table(table)) or not run.config.is_file():
         return settings
-    stored, given = read_config(str(run.config)), settings.model_dump(exclude_unset=True)
+    try:
+        stored, labelled = read_config(str(run.config)), read_stamp(run, "label")
+    except UserError as error:
+        warn(f"the run's own settings are not used: {error}")
+        return settings
+    given = settings.model_dump(exclude_unset=True)
     if "prices" in given:
         stored.pop("headline_price", None)
     wanted = {*HarnessSettings.model_fields, "adaptive"} - {"policies"} - given.keys()
     keys = {key: stored[key] for key in wanted & stored.keys() & type(settings).model_fields.keys()}
-    labelled, merged = read_stamp(run, "label"), keys | given
+    merged = keys | given
+    if isinstance(keys.get("prices"), list) and given.get("headline_price") is not None:
+        keys["prices"] = sorted({*keys["prices"], given["headline_price"]})
     if labelled and merged.get("prices") == "auto" and merged.get("headline_price") is None:
         keys |= {key: labelled[key] for key in ("prices", "headline_price")}
     checked = validate(RunConfig, keys)

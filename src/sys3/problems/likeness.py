@@ -22,7 +22,9 @@ _LETTERS = re.compile(r"[^\W\d]+")
 # Thai, Chinese and Japanese have no spaces, so each of their characters counts as a word.
 _WORD = re.compile(r"[^\W\d\u0e00-\u0eff\u3040-\u9fff]+|[^\W\d]")
 _SENTENCE_END = re.compile(r"[\n。？！：]|[.?!:]\s")
-_NUMBER = re.compile(r"(?<!\S)\$?\d[\d.,]*(?!\S)")
+_NUMBER = re.compile(
+    r"(?<![A-Za-z_(\d,.])\d"
+)  # but not one in a name or a type, such as line2 or decimal(8,2)
 
 OVERLAPS = (0.4, 0.6, 0.8, 1.0)
 """Two questions are linked if the Jaccard similarity of their word pairs reaches the first of these. Links can

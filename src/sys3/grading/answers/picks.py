@@ -167,7 +167,8 @@ def _is_listed_again(left: Mention, right: Mention) -> bool:
     gap = left.gap_to(right)
     if right.precedes(_DISCUSSION) or (gap == " " and len(right.text) == 1):
         return False
-    return bool(_LIST_SEPARATOR.fullmatch(gap)) and left.written.lower().endswith(right.written.lower())
+    ends_alike = re.search(rf"(?<!\w){re.escape(right.written)}\Z", left.written, re.IGNORECASE)
+    return bool(ends_alike and _LIST_SEPARATOR.fullmatch(gap))
 
 
 def _mentions(text: str, candidates: Candidates) -> list[Mention]:

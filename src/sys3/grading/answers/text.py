@@ -324,8 +324,12 @@ def closing_words(reply: str, shape: Shape, question: str = "") -> str | None:
         answer = answers[place]
         is_withdrawn = any(map(_SECOND_THOUGHTS.search, statements[place + 1 :]))
         is_short = shape.fits(answer) if shape.words else len(answer.split()) <= _LONGEST_PHRASE
-        # A closing phrase is the answer even if it is too long, or a reply could offer one phrase of each length.
-        if place == last and _BARE_PHRASE.fullmatch(statements[place]):
+        # The last of several bare phrases counts even if too long, or a reply could offer one of each length.
+        if (
+            place == last
+            and _BARE_PHRASE.fullmatch(statements[last])
+            and any(map(_BARE_PHRASE.fullmatch, statements[:last]))
+        ):
             return answer
         if is_short and not is_withdrawn and not (place < last and answer.endswith("?")):
             return answer
