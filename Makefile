@@ -8,13 +8,13 @@ EXTRAS ?= train,serve,dev
 demo: .venv/installed
 	$(BIN)/sys3 demo --demo_world thinker
 
-# Tiny models gain little from threads, so the two test processes get one each.
+# Tiny models gain little from threads, so each test process gets one.
 # Files run in the order that tests/conftest.py sets.
 test: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m "not vllm" -n 2 --dist loadfile --no-loadscope-reorder
 
 test-vllm: .venv-vllm/installed
-	. scripts/vllm_cpu.env && .venv-vllm/bin/pytest -m vllm
+	. scripts/vllm_cpu.env && OMP_NUM_THREADS=1 .venv-vllm/bin/pytest -m vllm
 
 lint: .venv/installed
 	$(BIN)/ruff check .

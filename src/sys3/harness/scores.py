@@ -278,7 +278,7 @@ def levers(test: Table, price: float, results: Mapping[str, Result], shipped: st
         if routing := model.routing:
             own_best = routing.fixed_utilities[:, routing.table.best_fixed(price)]
             solver = gain_over_best(own_best, fixed[test.rows_of(routing.table.ids)], routing.table.traffic)
-            lever = "The trained model's best fixed mode, over the base model's"
+            lever = "The best fixed mode after training, over the best before"
             yield Lever(lever=lever, policy=model.name, gain=solver)
             yield Lever(lever="The trained model picks its mode", policy=model.name, gain=routing.gain)
         yield Lever(lever="Training in all", policy=model.name, gain=model.gain)
