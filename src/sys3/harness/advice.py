@@ -87,6 +87,8 @@ class Decision:
     """The workloads on which the option is shown to lose too much."""
     fails: bool
     """The option is shown to save too little or to lose too much. It may neither fail nor hold."""
+    on_all_problems: CountedComparison | None
+    """The option against the baseline, with the test problems that made the choice. None if there are none."""
     passed_over: CountedComparison | None
     """The trained model against the baseline, if another option was chosen."""
     chose_badly: bool
@@ -103,10 +105,11 @@ class Decision:
         self.point["holds"] &= not self.broken
         self.saves_too_little = self.point["tokens_saved"]["high"] < MIN_SAVING
         self.fails = self.saves_too_little or loses_too_much(self.point, self.drop)
-        if chosen.kind == "checkpoint":
+        is_partial = len(self.rows) < len(chosen.table)
+        self.on_all_problems = _compared(chosen, choice.baseline, chosen.table.ids) if is_partial else None
+        if self.on_all_problems and chosen.kind == "checkpoint":
             # Its scoring may have ended early, on a loss that takes all of its problems to show.
-            on_all = chosen.against(choice.baseline, np.arange(len(chosen.table)))
-            self.fails |= loses_too_much(on_all, self.drop)
+            self.fails |= loses_too_much(self.on_all_problems, self.drop)
         self.passed_over = None
         if (model := choice.model) and chosen.kind != "checkpoint":
             self.passed_over = _compared(model, choice.baseline, choice.model_ids)
@@ -274,7 +277,6 @@ class Decision:
             if count < len(choice.model.table):
                 where = f"the {count:,} test problems that did not choose its price"
             text += f" The trained model was not chosen; on {where}, it {effect}."
-        is_partial = len(self.rows) < len(chosen.table)
         usd_per_million, training_usd, break_even = settings.usd_per_million_tokens, None, None
         baseline = Result.of_fixed(chosen.table, chosen.price, choice.baseline)
         before, after = (_usage(result, self.rows, usd_per_million) for result in (baseline, chosen))
@@ -298,7 +300,7 @@ class Decision:
             break_even_requests=break_even,
             model_price=choice.model.price if choice.model else None,
             passed_over=self.passed_over,
-            on_all_problems=_compared(chosen, choice.baseline, chosen.table.ids) if is_partial else None,
+            on_all_problems=self.on_all_problems,
             sources={
                 name: chosen.against(choice.baseline, rows) for name, rows in parts.items() if len(rows)
             },
