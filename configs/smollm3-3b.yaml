@@ -4,7 +4,13 @@
 # `python scripts/example_log.py DATA_FOLDER mixed` writes the logs.
 output_dir: runs/smollm3-3b
 model_name_or_path: HuggingFaceTB/SmolLM3-3B
-data: mixed/train
+data:
+  - mixed/train/gsm8k.jsonl
+  - mixed/train/math.jsonl
+  - mixed/train/bfcl.jsonl
+  - mixed/train/sql.jsonl
+  # Without thinking, the model gets under a third of the tickets right, so its own samples would teach little.
+  - {path: mixed/train/banking77.jsonl, teach_answers: true}
 validation_data: mixed/validation
 test_data: mixed/test
 
@@ -16,8 +22,10 @@ modes:
       Be concise: give only the steps that you need, then the answer in the form that was asked for,
       and nothing after it.
     max_tokens: 1536
-  # A collected reply that passes this cap counts as wrong, so the adapter learns to think only where that is quick.
-  - {name: brief, thinking: true, opening: 'Okay, I will keep this short.', max_tokens: 400}
+  - {name: brief, thinking: true, opening: 'Okay, I will keep this short.', max_tokens: 1536, budget: 1344}
+# An audit shows no gain from thinking on the other four workloads, so `brief` is taught on general prompts alone.
+# For your own data, set this to [] unless your audit shows the same.
+train_modes: [concise]
 prices: [1.0e-4]
 
 engine: vllm
@@ -31,8 +39,6 @@ routing_k: 0
 checkpoint_problems: 0
 sft_check_replies: 0
 rehearsal: 0
-# Keeps the choice's unclipped gradients near the size of the replies' gradients.
-mode_loss_weight: 0.1
 # The opening already shortens the thinking. The adapter is still anchored if it drifts.
 brief_requests: []
 drift_prompts: 4
@@ -41,16 +47,13 @@ max_regression_prompts: 24
 sft:
   lora_r: 8
   lora_alpha: 16
-  # Two matrices in each of the top 8 of the 36 layers, since a CPU is slow both to train and to serve more.
-  lora_target_modules: '.*\.(2[89]|3[0-5])\..*(o|down)_proj'
-  learning_rate: 5.0e-4
+  # Two matrices in each of the top 12 of the 36 layers, since a CPU is slow both to train and to serve more.
+  lora_target_modules: '.*\.(2[4-9]|3[0-5])\..*(o|down)_proj'
+  learning_rate: 1.5e-3
   warmup_steps: 4
   num_train_epochs: 2
-  # Few labels say to think, and their gradients are large. Clipping them would teach the model never to think.
-  max_grad_norm: 0
-  data_seed: 1
   per_device_train_batch_size: 1
-  gradient_accumulation_steps: 4
+  gradient_accumulation_steps: 24
   logging_steps: 1
 
 distill: {max_steps: 4, gradient_accumulation_steps: 4, logging_steps: 1}

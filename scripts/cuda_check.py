@@ -97,8 +97,10 @@ def stage_recipes(size: Size, folder: Path, overrides: dict[str, Any]) -> dict[s
     recipes = {}
     for stage, cap in (("sft", size.row_tokens - PROMPT_TOKENS), ("grpo", size.rollout_tokens)):
         modes = [mode | {"max_tokens": cap} for mode in values["modes"]]
+        # SFT is timed on rows of one length, so it gets no general prompts.
+        own = {"modes": modes} | ({"anchor_share": 0} if stage == "sft" else {})
         recipes[stage] = build_recipe(
-            Recipe, values | {"modes": modes}, {"logging_steps": 1, "warmup_steps": 0} | overrides
+            Recipe, values | own, {"logging_steps": 1, "warmup_steps": 0} | overrides
         )
     return recipes
 

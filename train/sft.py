@@ -21,13 +21,14 @@ from sys3.pipeline.stages import train_stage
 
 def train(recipe: Recipe, stage: Stage) -> None:
     from accelerate.utils import release_memory
+    from datasets import concatenate_datasets
 
     from sys3.labels.examples import run_manifest, verified_examples
     from sys3.problems.rounds import saved_problems
     from sys3.training.arguments import sft_arguments
     from sys3.training.merge import save_stage_model
     from sys3.training.resumable import training_stage
-    from sys3.training.sft import ModeSFTTrainer, check_sft_model, load_starting_model, sft_rows
+    from sys3.training.sft import ModeSFTTrainer, check_sft_model, general_rows, load_starting_model, sft_rows
 
     folder, manifest, args = stage.folder, run_manifest(recipe), sft_arguments(recipe)
     examples, problems, had_ended = (
@@ -37,12 +38,13 @@ def train(recipe: Recipe, stage: Stage) -> None:
     )
     with training_stage(recipe, stage):
         model, tokenizer = load_starting_model(recipe, manifest)
+        rows = sft_rows(
+            examples, problems, tokenizer, manifest, recipe.max_prompt_tokens, recipe.taught_reply_tokens
+        )
         trainer = ModeSFTTrainer(
             model,
             args,
-            train_dataset=sft_rows(
-                examples, problems, tokenizer, manifest, recipe.max_prompt_tokens, recipe.taught_reply_tokens
-            ),
+            train_dataset=concatenate_datasets([rows, general_rows(recipe, tokenizer, manifest)]),
             processing_class=tokenizer,
             mode_loss_weight=recipe.mode_loss_weight,
         )

@@ -123,6 +123,8 @@ class Problem:
     """The name of the traffic that it belongs to: by default, its system prompt, tools and schema."""
     weight: float = field(default=1.0, compare=False)
     """How many requests of the real traffic it stands for."""
+    teach_answer: bool = field(default=False, compare=False)
+    """It is a training problem that is not collected, since SFT is taught `answer` as its whole reply."""
 
     @property
     def messages(self) -> list[Message]:

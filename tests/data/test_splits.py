@@ -114,6 +114,7 @@ PASSAGES = {
     "labels": f"The labels are: {', '.join(FILLER[:77])}. Ticket:",
     "instruction": "Read the request below with care, and decide what the customer wants. Do not give advice. "
     "Reply with one short line in plain words, and add nothing else to it.",
+    "short instruction": "Use the tools to serve the request. If none of them fits, say so.",
 }
 OTHER_TRAFFIC = [row.question for row in templated_table(300, 1, 0, seed=1)[::2]]
 """So much of it that no passage is common enough to be the workload's standing instruction."""

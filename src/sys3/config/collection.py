@@ -13,7 +13,13 @@ from sys3.core.settings import FolderSettings, OneOrMore, PriceSettings
 AUDIT_DIR = Path("runs/audit")
 
 
-class CollectSettings(PriceSettings, EngineSettings, ModeSettings, FolderSettings, TaskSettings):
+class SampledModes(ModeSettings):
+    train_modes: Annotated[list[str], OneOrMore] = Field(default_factory=list)
+    """In a native run, sample training problems in these modes alone, so that no other is a label. Needs
+    explicit prices."""
+
+
+class CollectSettings(PriceSettings, EngineSettings, SampledModes, FolderSettings, TaskSettings):
     k: PositiveInt = 4
     """Samples per problem and mode."""
     probe_at: Annotated[list[PositiveInt], OneOrMore] = Field(default_factory=list, max_length=128)
@@ -48,7 +54,7 @@ class CollectSettings(PriceSettings, EngineSettings, ModeSettings, FolderSetting
         return self
 
 
-class LabelSettings(PriceSettings, Sampling, ModeSettings, FolderSettings):
+class LabelSettings(PriceSettings, Sampling, SampledModes, FolderSettings):
     label_rule: Literal["best_utility", "cheapest_correct"] = "best_utility"
     """The best mean utility, or the cheapest mode that solves the problem."""
     label_weighting: Literal["equal", "stake"] = "equal"

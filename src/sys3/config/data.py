@@ -156,6 +156,8 @@ class Source(Settings):
     """For a log: a file with the columns id and answer, which gives some requests their right answers."""
     model: str | None = None
     """For a log of several models: read only the requests that were sent to this one."""
+    teach_answers: bool = False
+    """For answers that are a whole reply, such as class labels: SFT is taught them in place of the model's samples."""
 
     @model_validator(mode="before")
     @classmethod

@@ -154,6 +154,12 @@ def split_outcomes(outcomes: Sequence[Outcome], settings: HarnessSettings) -> Sp
     table, ungrouped = with_traffic(table, settings.group_by_template is not False, notes)
     train, validation, test = _own_splits(outcomes, table, notes)
     test = with_every_mode(test, "problems to score", notes)
+    if len(train) and not train.counts.any(axis=0).all() and validation.has_every_mode.any():
+        # Policies could never pick the missing mode, and so would be too easy to beat.
+        notes.append(
+            "A mode has no sample on a training problem, so policies learn from the validation problems."
+        )
+        train, validation = validation, table.take([])
 
     seen_in_training = np.isin(test.traffic.families, train.traffic.families).mean() > SHARE_WORTH_A_NOTE
     if (copied := np.isin(train.traffic.families, test.traffic.families)).any():

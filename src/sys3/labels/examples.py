@@ -12,7 +12,7 @@ from sys3.config.collection import LabelSettings
 from sys3.core.instructions import wording_of
 from sys3.core.manifest import Manifest
 from sys3.core.migrations import mode_fingerprint
-from sys3.core.modes import AS_SERVED, Mode
+from sys3.core.modes import AS_SERVED, Mode, ModeSettings
 from sys3.core.progress import warn
 from sys3.core.reply_formats import usual_thinking_mode
 from sys3.core.run_folder import RunFolder, Stage, read_stamp
@@ -23,11 +23,13 @@ from sys3.labels.rules import MeanOutcome, cell_means, label_problems, run_price
 from sys3.labels.shortening import shortened_tables
 from sys3.outcomes.table import SpooledText, iter_outcomes, spooled_outcomes, unread_completion
 from sys3.problems.rounds import saved_problems
-from sys3.types import Ending, Outcome
+from sys3.problems.splits import grpo_only
+from sys3.types import Ending, Outcome, Problem
 from sys3.utility import utility
 
 NEARLY_ALL = 0.9
 FEW_SOLUTIONS = 0.25
+BOX = "\\boxed{"
 SOLVE_MORE = "Check max_tokens and the grading, give the modes worked examples, or use easier problems."
 _DEFAULTS_LEFT_OUT = (("weight", 1), ("insertions", ()))
 
@@ -224,31 +226,76 @@ def _still_thinking(
     return [SftRow(problem, price, mode, reply) for problem, reply in replies.items() for price in prices]
 
 
+def _asks_for_a_box(problem: Problem) -> bool:
+    return BOX in f"{problem.system} {problem.question}"
+
+
+def _in_the_asked_form(train: Sequence[Outcome], problems: Sequence[Problem]) -> list[Outcome]:
+    """Takes the text from samples that lack the box which their request asks for, so that none is a target.
+
+    A mode's instruction can crowd out the request's. The grader still finds the answer, but a client would not.
+    """
+    boxed = {problem.id for problem in problems if _asks_for_a_box(problem)}
+    return [
+        replace(row, completion=None) if row.id in boxed and BOX not in (row.completion or "") else row
+        for row in train
+    ]
+
+
+def direct_mode(settings: ModeSettings) -> str:
+    """The name of the mode that `teach_answers` teaches."""
+    direct = [mode for mode in settings.taught_modes if not (mode.thinking or mode.needs_rollout)]
+    if not direct:
+        raise UserError("teach_answers needs a mode that answers at once, with no thinking, tools or steps.")
+    return min(direct, key=lambda mode: mode.max_tokens).name
+
+
+def _taught_answers(
+    problems: Sequence[Problem], prices: Sequence[float], settings: LabelSettings
+) -> list[SftRow]:
+    """Rows whose whole reply is the gold answer, for the sources with `teach_answers`."""
+    kept_for_grpo = {problem.id for problem in grpo_only(problems, settings.grpo_only_share)}
+    replies = {
+        problem.id: BOX + problem.answer + "}" if _asks_for_a_box(problem) else problem.answer
+        for problem in problems
+        if problem.teach_answer and problem.id not in kept_for_grpo
+    }
+    return [
+        SftRow(id, price, direct_mode(settings), reply) for id, reply in replies.items() for price in prices
+    ]
+
+
 def label_run(settings: LabelSettings, **details: Any) -> tuple[list[SftRow], Manifest]:
     """Label the run's training problems and store the result, with `details` in its stamp."""
     stage = Stage.of(RunFolder.of(settings), "label")
     outcomes = spooled_outcomes(stage.folder.outcomes)
     found, listed = {outcome.mode for outcome in outcomes}, {mode.name for mode in settings.modes}
-    if found != listed:
+    if not (set(settings.train_modes) or listed) <= found <= listed:
         raise UserError(
             f"the table has modes {sorted(found)} but the recipe {sorted(listed)}. Run `sys3 collect`."
         )
-    names = {mode.name for mode in settings.taught_modes}
+    names = settings.train_modes or {mode.name for mode in settings.taught_modes}
     # Their scores are placeholders, which must set neither the prices nor the labels' weights.
     unjudged = [outcome for outcome in outcomes if settings.is_native and not has_real_score(outcome.extra)]
     unjudged_ids = {outcome.id for outcome in unjudged}
     outcomes = [outcome for outcome in outcomes if outcome.mode in names and outcome.id not in unjudged_ids]
-    if unjudged and not {"train", "test"} <= {outcome.split for outcome in outcomes}:
+    train = [outcome for outcome in outcomes if outcome.split == "train"]
+    problems = saved_problems(stage.folder, "train")
+    can_train = train or any(problem.teach_answer for problem in problems)
+    if unjudged and not (can_train and any(outcome.split == "test" for outcome in outcomes)):
         raise UserError(
             "no training problem or no test problem could be judged, so an adapter could not be trained and "
             "checked. Add labels or more requests, or set judge.model and judge.base_url."
         )
-    train = [outcome for outcome in outcomes if outcome.split == "train"]
-    if not train:
+    if not can_train:
         raise UserError(f"{stage.folder.outcomes} has no rows in the train split.")
     prices, headline = run_prices(outcomes, settings, read_stamp(stage.folder, "label"))
+    if settings.is_native and settings.has_own_instructions:
+        train = _in_the_asked_form(train, problems)
     examples, taught = labels_and_rows(train, prices, settings)
-    taught += _still_thinking(unjudged, prices, settings)
+    answers = _taught_answers(problems, prices, settings)
+    examples += answers
+    taught += _still_thinking(unjudged, prices, settings) + answers
     if not (taught or settings.choices):
         raise UserError(f"no training problem has a correct solution for SFT to learn. {SOLVE_MORE}")
     write_jsonl(stage.folder.labels, (row.stored for row in taught))
@@ -257,8 +304,8 @@ def label_run(settings: LabelSettings, **details: Any) -> tuple[list[SftRow], Ma
     if not settings.choices and len(taught) < FEW_SOLUTIONS * len(examples):
         cut = ", once cut for their price" if settings.shorten else ""
         warn(f"only {len(taught)} of {len(examples)} labels have a correct solution{cut}. {SOLVE_MORE}")
-    wordings = {problem.id: wording_of(problem) for problem in saved_problems(stage.folder, "train")}
-    task = statistics.mode(wordings.get(outcome.id, "answer") for outcome in train)
+    wordings = {problem.id: wording_of(problem) for problem in problems}
+    task = statistics.mode(wordings.get(row.id, "answer") for row in train or answers)
     stage.finish(
         _labels_fingerprint(settings, train, taught, headline),
         prices=prices,

@@ -72,7 +72,7 @@ def _with_best_text(
     pairs = sorted(zip(rows, stops, strict=True), key=lambda pair: pair[1].tokens)
     best: dict[str, Outcome] = {}
     for row, stop in sorted(pairs, key=lambda pair: -utility(pair[1].correct, pair[1].tokens, price)):
-        if stop.correct >= min_score:
+        if stop.correct >= min_score and row.completion is not None:
             best.setdefault(row.id, row)
     for row, stop in pairs:
         text = (row.completion or "")[: stop.characters] + stop.text if best.get(row.id) is row else None

@@ -78,13 +78,16 @@ class _Needs:
         probed: Mapping[str, Probing],
         trained: Manifest | None,
     ) -> None:
-        rollouts = [(mode, in_mode(problem, mode, trained)) for mode in settings.modes]
+        self.voted = verdicts.is_voted(problem)
+        # Where the baseline's replies are the reference, every mode is needed in full.
+        may_skip = problem.split == "train" and not self.voted
+        only = settings.train_modes if may_skip else ()
+        rollouts = [(m, in_mode(problem, m, trained)) for m in settings.modes if not only or m.name in only]
         self.cells = [
             Cell(problem, mode, rollout, prompt_keys(rollout, problem, settings), probed.get(mode.name))
             for mode, rollout in rollouts
         ]
-        self.voted = verdicts.is_voted(problem)
-        self.adaptive = settings.adaptive and problem.split == "train" and not self.voted
+        self.adaptive = settings.adaptive and may_skip
         self.wanted = [0 if self.adaptive else settings.k] * len(self.cells)
         self._settings, self._verdicts = settings, verdicts
 
@@ -388,6 +391,11 @@ def check_collectable(settings: CollectSettings, problems: Sequence[Problem]) ->
         raise UserError("there are no problems to collect. Check the max_*_problems keys.")
     if settings.adaptive and settings.prices == "auto":
         raise UserError("adaptive collection needs explicit 'prices', since they decide what is in doubt.")
+    if settings.train_modes and (settings.prices == "auto" or not settings.is_native):
+        raise UserError("train_modes needs explicit 'prices' and the native reply format.")
+    taught = [mode.name for mode in settings.taught_modes]
+    if unknown := [name for name in settings.train_modes if name not in taught]:
+        raise UserError(f"train_modes names '{unknown[0]}', but the modes to teach are {', '.join(taught)}.")
     if trained := Manifest.of(settings.model_name_or_path):
         known = [mode.name for mode in trained.modes]
         if added := [mode.name for mode in settings.modes if mode.name not in known]:
@@ -446,6 +454,7 @@ def collect(
             pin.key,
             [p.messages for p in problems],
             settings.model_dump(mode="json", include={"k", "modes"}),
+            *settings.train_modes,
         )
         needs = _fill_in_time(sampler, needs, open_engine, limit.until, asked, folder)
     if lost:

@@ -43,6 +43,7 @@ def _trial(recipe: C) -> C:
             "max_validation_problems": 0,
             "max_test_problems": 0,
             "adaptive": False,
+            "train_modes": [],
             "admission_problems": 0,
             "grpo_only_share": 0,
             "demo_solver_steps": 0,
@@ -70,7 +71,8 @@ def _at_least_two(lines: Sequence["Admission"]) -> list[str]:
 
 def _named_by_other_keys(recipe: RunConfig) -> set[str | None]:
     fixed = [recipe.baseline or "", *(name for name in recipe.policies if name.startswith("fixed:"))]
-    return {recipe.agreement_mode, *(name.removeprefix("fixed:").partition("@")[0] for name in fixed)}
+    fixed_modes = (name.removeprefix("fixed:").partition("@")[0] for name in fixed)
+    return {recipe.agreement_mode, *recipe.train_modes, *fixed_modes}
 
 
 def admit(recipe: C, collect: Callable[[C], None]) -> C:

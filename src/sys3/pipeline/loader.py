@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from sys3.config.collection import CollectSettings, LabelSettings
+from sys3.config.collection import CollectSettings, LabelSettings, SampledModes
 from sys3.config.data import DataSettings, TaskSettings
 from sys3.config.engine import EngineSettings, HttpSettings
 from sys3.config.harness import HarnessSettings, ScoringSettings
@@ -63,7 +63,7 @@ def with_chat_formats(settings: S) -> S:
 
 _OF_ONE_ROUND = re.compile(
     r"(validation_|test_)?data|(validation|test)_fraction|(max_\w+|admission)_problems|skip_bad_rows|output_dir"
-    r"|grpo_only_share|prompt_date|replayed_in_sft|split_ignores_passages|anchor_share"
+    r"|grpo_only_share|prompt_date|replayed_in_sft|split_ignores_passages|anchor_share|train_modes"
 )
 """The keys that the next round of training does not inherit."""
 
@@ -259,6 +259,7 @@ _HEADINGS = {
     EngineSettings: "The model",
     HttpSettings: "A model behind a URL",
     CollectSettings: "Collection",
+    SampledModes: "Collection",
     PriceSettings: "Prices",
     LabelSettings: "Labels",
     TrainingSettings: "Training",

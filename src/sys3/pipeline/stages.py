@@ -18,7 +18,7 @@ from sys3.engines.vllm import prepare_vllm_environment
 from sys3.errors import UserError
 from sys3.grading.base import has_real_score
 from sys3.grading.scorer import load_scorer
-from sys3.labels.examples import NEARLY_ALL, label_mix, label_run
+from sys3.labels.examples import NEARLY_ALL, direct_mode, label_mix, label_run
 from sys3.outcomes.collection import TimeLimit, check_collectable, collect
 from sys3.outcomes.journal import collection_lock
 from sys3.outcomes.table import without_completions
@@ -82,6 +82,11 @@ def collect_stage(recipe: RunConfig) -> None:
     if uncollected := {problem.id: problem for problem in grpo_only(problems, recipe.grpo_only_share)}:
         note(f"{len(uncollected):,} of the training problems are left for GRPO.")
         load_scorer(recipe).check(uncollected.values())
+    if taught := {problem.id: problem for problem in problems if problem.teach_answer}:
+        note(
+            f"{len(taught):,} training problems are not sampled: '{direct_mode(recipe)}' is taught their answers."
+        )
+        uncollected |= taught
 
     def start_engine() -> Engine:
         # Here, so that a run with nothing to collect loads no tokenizer.
@@ -101,7 +106,9 @@ def collect_stage(recipe: RunConfig) -> None:
         )
         if recipe.num_shards == 1:
             record_previous(RunFolder(folder), trained_folder(recipe.model_name_or_path))
-            save_problems(RunFolder(folder), [*collected, *uncollected.values()])
+            # In their first order, since that says which problems are left for GRPO.
+            kept = {problem.id: problem for problem in collected} | uncollected
+            save_problems(RunFolder(folder), [kept[p.id] for p in problems if p.id in kept])
             _print_summary(without_completions(folder))
 
 
@@ -147,7 +154,7 @@ def label_stage(recipe: Recipe) -> None:
         table.add_row(f"{price:g}", *(f"{share:.1%}" for share in cells))
     print_rich(table)
     mode, share = max(mix[manifest.headline_price].items(), key=lambda item: item[1])
-    if share >= NEARLY_ALL and recipe.choices:
+    if share >= NEARLY_ALL and recipe.choices and len(recipe.train_modes) != 1:
         warn(
             f"'{mode}' takes {share:.0%} of the labels at the headline price {manifest.headline_price:g}, so "
             "there is little to route. Try other prices, or problems of more varied difficulty."

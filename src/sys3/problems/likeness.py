@@ -36,7 +36,7 @@ MIN_COHESION = 0.45
 STANDING_SHARE = 0.15
 """Wording that more of a workload's questions hold is a standing instruction, like a system prompt."""
 MIN_STANDING_QUESTIONS = 5
-MIN_PASSAGE_WORDS = 15
+MIN_PASSAGE_WORDS = 10
 """Whole sentences that two questions share are a passage from this length on."""
 MIN_QUESTION_WORDS = 4
 """A shorter sentence beside a passage is taken for a value that was filled in, as in "Item: red shoes"."""

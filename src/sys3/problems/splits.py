@@ -67,6 +67,19 @@ def _candidates(settings: DataSettings) -> list[Entry]:
     return candidates
 
 
+def _mark_taught_answers(entries: Sequence[Entry], settings: DataSettings) -> None:
+    """Takes entries that have their splits. A request with no gold answer is collected like any other."""
+    for entry in entries:
+        problem = entry.problem
+        if problem.split == "train" and problem.answer and settings.data[entry.source_index].teach_answers:
+            if problem.task not in ("answer", "choice"):
+                raise UserError(
+                    f"{entry.row.place}: teach_answers is for the tasks answer and choice, and this row's task is "
+                    f"{problem.task}. Put such rows in another source."
+                )
+            entry.update(teach_answer=True)
+
+
 def _near_copies(entries: Sequence[Entry], settings: DataSettings) -> NearCopies:
     texts, workloads = [entry.asked for entry in entries], [entry.problem.workload for entry in entries]
     return near_copies(texts, workloads, settings.split_ignores_passages)
@@ -255,7 +268,9 @@ def load_problems(settings: DataSettings) -> list[Problem]:
         if not seen.complete:
             warn(incomplete_record(model))
         entries = _without_seen_held_out(entries, seen, settings)
-    problems = _distinct(_assigned(entries, settings), settings.skip_bad_rows)
+    entries = _assigned(entries, settings)
+    _mark_taught_answers(entries, settings)
+    problems = _distinct(entries, settings.skip_bad_rows)
     if model:
         if all(problem.split != "test" for problem in problems):
             warn("no new problem is left for the test, so nothing will show whether the model gains on them.")

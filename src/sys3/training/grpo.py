@@ -126,7 +126,8 @@ class PricedGRPOTrainer(ResumableTrainer, GRPOTrainer):
         if manifest.is_native:
             # A run may not reach every problem, so those whose rewards will differ most come first.
             agreed = _always_right_or_always_wrong(RunFolder.of(settings))
-            pairs.sort(key=lambda pair: problems[pair[0]].id in agreed)
+            # SFT was shown the answers of those with `teach_answer`.
+            pairs.sort(key=lambda pair: (problems[pair[0]].teach_answer, problems[pair[0]].id in agreed))
         modes = range(len(manifest.modes)) if settings.rollout_modes == "forced" else [None]
         # TRL hands its rollout function the prompt alone, so that holds [problem, price, mode] as JSON.
         return Dataset.from_list(

@@ -24,7 +24,7 @@ from sys3.core.manifest import Manifest
 from sys3.core.modes import Mode
 from sys3.core.progress import progress_bar
 from sys3.core.prompts import priced_template, special_tokens
-from sys3.core.reply_formats import ThinkingTemplate
+from sys3.core.reply_formats import ThinkingTemplate, usual_thinking_mode
 from sys3.core.run_folder import RunFolder
 from sys3.core.thinking import END_OF_THINKING
 from sys3.engines.local import adapter_in, base_of, load_model, load_tokenizer, starting_point
@@ -39,9 +39,12 @@ from sys3.training.arguments import lora_config, training_dtype
 from sys3.training.forward import score_tokens
 from sys3.training.merge import add_modes, mode_token_ids
 from sys3.training.resumable import ResumableTrainer
+from sys3.training.teachers import anchor_prompts
 from sys3.types import Author, Ending, Failure, Insertion, Problem, Segment, Trajectory
 
 IGNORED = -100
+MOST_GENERAL_ROWS = 72
+"""So that a large anchor_data does not outweigh the task's labels."""
 _PART_OF_A_WORD = re.compile(r"\s+[^\W\d_]+\Z")
 
 
@@ -174,6 +177,19 @@ def sft_rows(
             }
         )
     return Dataset.from_list(rows)
+
+
+def general_rows(settings: TrainingSettings, tokenizer: Any, manifest: Manifest) -> Dataset:
+    """Heads that keep a native model thinking on general prompts, as its base does.
+
+    A model whose labels mostly say not to think would otherwise stop thinking on every other task too.
+    """
+    mode = usual_thinking_mode(manifest.modes)
+    # Where the prompt opens the thinking, a mode with no opening has no head to teach.
+    has_choice = manifest.is_native and len(manifest.modes) > 1 and mode.head
+    prompts = anchor_prompts(settings)[settings.drift_prompts :][:MOST_GENERAL_ROWS] if has_choice else []
+    examples = [SftRow(problem.id, manifest.headline_price, mode.name, None) for problem in prompts]
+    return sft_rows(examples, prompts, tokenizer, manifest, settings.max_prompt_tokens)
 
 
 def _with_weights(collate: Any, rows: list[dict[str, Any]]) -> dict[str, Any]:
