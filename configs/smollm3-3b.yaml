@@ -1,6 +1,6 @@
-# SmolLM3-3B on mixed traffic: a LoRA adapter that either answers concisely or thinks briefly.
+# SmolLM3-3B on mixed traffic: a LoRA adapter that answers it concisely, and still thinks on general prompts.
 # Hardware: two CPU cores and 20 GB, or any GPU. docs/results.md has its commands, time and figures on a CPU.
-# Its adapter halves the tokens, but loses more accuracy than turning thinking off does.
+# Its adapter halves the tokens, but does no better than turning thinking off.
 # `python scripts/example_log.py DATA_FOLDER mixed` writes the logs.
 output_dir: runs/smollm3-3b
 model_name_or_path: HuggingFaceTB/SmolLM3-3B
@@ -22,8 +22,8 @@ modes:
       Be concise: give only the steps that you need, then the answer in the form that was asked for,
       and nothing after it.
     max_tokens: 1536
-  - {name: brief, thinking: true, opening: 'Okay, I will keep this short.', max_tokens: 1536, budget: 1344}
-# An audit shows no gain from thinking on the other four workloads, so `brief` is taught on general prompts alone.
+  - {name: think, thinking: true, max_tokens: 1536, budget: 1344}
+# An audit shows no gain from thinking on the other four workloads, so `think` is taught on general prompts alone.
 # For your own data, set this to [] unless your audit shows the same.
 train_modes: [concise]
 prices: [1.0e-4]
@@ -39,7 +39,7 @@ routing_k: 0
 checkpoint_problems: 0
 sft_check_replies: 0
 rehearsal: 0
-# The opening already shortens the thinking. The adapter is still anchored if it drifts.
+# No label says to think, so there is no thinking to shorten. The adapter is still anchored if it drifts.
 brief_requests: []
 drift_prompts: 4
 max_regression_prompts: 24
@@ -49,7 +49,7 @@ sft:
   lora_alpha: 16
   # Two matrices in each of the top 12 of the 36 layers, since a CPU is slow both to train and to serve more.
   lora_target_modules: '.*\.(2[4-9]|3[0-5])\..*(o|down)_proj'
-  learning_rate: 1.5e-3
+  learning_rate: 1.0e-3
   warmup_steps: 4
   num_train_epochs: 2
   per_device_train_batch_size: 1

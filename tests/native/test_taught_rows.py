@@ -12,12 +12,13 @@ from sys3.cli import main
 from sys3.config.harness import HarnessSettings
 from sys3.core.run_folder import RunFolder
 from sys3.harness.splits import split_outcomes
-from sys3.labels.examples import read_examples
+from sys3.labels.examples import read_examples, run_manifest
 from sys3.outcomes import read_outcomes
 from sys3.pipeline.loader import load_stage_recipe
 from sys3.problems.rounds import saved_problems
 from sys3.training.checkpoints import stage_of
 from sys3.training.grpo import PricedGRPOTrainer
+from sys3.training.sft import IGNORED, general_rows, load_starting_model
 
 
 def write_rows(path, rows):
@@ -93,6 +94,26 @@ def test_an_adapter_that_is_never_labelled_to_think_still_thinks_on_general_prom
     assert not any(thoughts[0])
     assert thoughts[0.25] == [True] * len(NUMBERS) + [False]
     assert not stage_of(load_stage_recipe("sft", [*flags[:-1], "--anchor_share=0"]), "sft").is_done
+
+
+def test_general_prompts_teach_the_start_of_the_thinking_and_not_its_opening(native_run, tmp_path):
+    general = write_rows(tmp_path / "general.jsonl", [{"question": "Hello" + number} for number in NUMBERS])
+    modes = [{"name": "no_think", "max_tokens": 12}]
+    modes += [{"name": "brief", "thinking": True, "opening": THOUGHT, "max_tokens": 24}]
+    keys = [
+        "--modes",
+        json.dumps(modes),
+        "--anchor_data",
+        general,
+        "--anchor_share=0.25",
+        "--drift_prompts=8",
+    ]
+    _, flags = run_stages(native_run, tmp_path, ["collect", "label"], *keys)
+    recipe = load_stage_recipe("sft", flags)
+    _, tokenizer = load_starting_model(recipe, manifest := run_manifest(recipe))
+    rows = general_rows(recipe, tokenizer, manifest)
+    taught = [tokenizer.decode([label for label in labels if label != IGNORED]) for labels in rows["labels"]]
+    assert taught == ["<think>\n"] * (len(NUMBERS) - 8)
 
 
 def test_a_sample_without_the_box_that_its_request_asks_for_is_not_taught(native_run, tmp_path):

@@ -182,13 +182,19 @@ def sft_rows(
 def general_rows(settings: TrainingSettings, tokenizer: Any, manifest: Manifest) -> Dataset:
     """Heads that keep a native model thinking on general prompts, as its base does.
 
-    A model whose labels mostly say not to think would otherwise stop thinking on every other task too.
+    A model whose labels mostly say not to think would otherwise stop thinking on every other task too. No opening
+    is taught here: from so many rows that hold nothing else, its words leak into the model's answers.
     """
-    mode = usual_thinking_mode(manifest.modes)
-    # Where the prompt opens the thinking, a mode with no opening has no head to teach.
-    has_choice = manifest.is_native and len(manifest.modes) > 1 and mode.head
-    prompts = anchor_prompts(settings)[settings.drift_prompts :][:MOST_GENERAL_ROWS] if has_choice else []
-    examples = [SftRow(problem.id, manifest.headline_price, mode.name, None) for problem in prompts]
+    usual = usual_thinking_mode(manifest.modes)
+    head = usual.head.removesuffix(usual.opening or "")
+    # Where the prompt opens the thinking, there is no head to teach.
+    if not (usual.native and head) or all(mode.thinking for mode in manifest.modes):
+        return Dataset.from_list([])
+    plain = usual.model_copy(update={"native": usual.native.model_copy(update={"text": head})})
+    modes = (plain, *(mode for mode in manifest.modes if not mode.thinking))
+    prompts = anchor_prompts(settings)[settings.drift_prompts :][:MOST_GENERAL_ROWS]
+    examples = [SftRow(problem.id, manifest.headline_price, plain.name, None) for problem in prompts]
+    manifest = manifest.model_copy(update={"modes": modes})
     return sft_rows(examples, prompts, tokenizer, manifest, settings.max_prompt_tokens)
 
 
