@@ -131,6 +131,7 @@ def test_a_sample_without_the_box_that_its_request_asks_for_is_not_taught(native
     for row in (row for row in rows if row["id"] == boxed["id"]):
         row["completion"] = row["completion"].removesuffix("7") + "\\boxed{7}"
     write_rows(run.outcomes, [row for row in rows if row["id"] != ticket["id"]])
+    run.record_length(run.outcomes)
     modes = [{"name": "no_think", "max_tokens": 12, "instruction": THOUGHT}]
     modes += [{"name": "think", "thinking": True, "max_tokens": 24}]
     main(["label", *flags, "--modes", json.dumps(modes), "--reply_format=native"])
