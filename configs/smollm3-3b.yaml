@@ -1,4 +1,4 @@
-# SmolLM3-3B on mixed traffic: a LoRA adapter that answers it concisely, and still thinks on general prompts.
+# SmolLM3-3B on mixed traffic: a LoRA adapter that answers these requests concisely, and still thinks on general prompts.
 # Hardware: two CPU cores and 20 GB, or any GPU. docs/results.md has its commands, time and figures on a CPU.
 # Its adapter halves the tokens, but does no better than turning thinking off.
 # `python scripts/example_log.py DATA_FOLDER mixed` writes the logs.
