@@ -10,6 +10,7 @@ from thinking_model import EMPTY_BLOCK, NUMBERS, THOUGHT, chat
 import sys3
 from sys3.cli import main
 from sys3.config.harness import HarnessSettings
+from sys3.core.modes import Mode
 from sys3.core.run_folder import RunFolder
 from sys3.harness.splits import split_outcomes
 from sys3.labels.examples import read_examples, run_manifest
@@ -114,6 +115,26 @@ def test_general_prompts_teach_the_start_of_the_thinking_and_not_its_opening(nat
     rows = general_rows(recipe, tokenizer, manifest)
     taught = [tokenizer.decode([label for label in labels if label != IGNORED]) for labels in rows["labels"]]
     assert taught == ["<think>\n"] * (len(NUMBERS) - 8)
+
+
+@pytest.mark.parametrize(
+    ("longest", "expected"),
+    [({}, "plan_verify"), ({"budget": 8}, "cot"), ({"tools": ["calculator"]}, "cot")],
+)
+def test_general_prompts_teach_a_tagged_model_the_mode_that_cuts_it_off_last(
+    sft_run, tmp_path, longest, expected
+):
+    general = write_rows(tmp_path / "general.jsonl", [{"question": f"Hi {n}"} for n in range(16)])
+    flags = [*tiny.copy_of(sft_run, tmp_path), "--anchor_data", general, "--drift_prompts=8"]
+    recipe = load_stage_recipe("sft", flags)
+    _, tokenizer = load_starting_model(recipe, manifest := run_manifest(recipe))
+    modes = (*manifest.modes[:-1], Mode(name="plan_verify", max_tokens=36, instruction="", **longest))
+    rows = general_rows(recipe, tokenizer, manifest.model_copy(update={"modes": modes}))
+    taught = [tokenizer.decode([label for label in labels if label != IGNORED]) for labels in rows["labels"]]
+    assert taught == [f"<mode:{expected}>"] * 8
+    prompts = [tokenizer.decode(ids) for ids in rows["input_ids"]]
+    assert all(any(f"{price:g}" in prompt for prompt in prompts) for price in tiny.PRICES)
+    assert not stage_of(recipe, "sft").is_done
 
 
 def test_a_sample_without_the_box_that_its_request_asks_for_is_not_taught(native_run, tmp_path):

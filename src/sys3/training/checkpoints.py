@@ -110,11 +110,10 @@ def _further_inputs(settings: TrainingSettings, name: str) -> list[Any]:
     """Each counts only where it is used, so that the runs of releases that lacked it keep their fingerprint."""
     files = [Path(source.path).expanduser() for source in settings.anchor_data]
     anchor_data = [sampled_digest(file) if file.is_file() else file.name for file in files]
-    if name == "sft" and settings.reply_format == "native":
-        general = [settings.drift_prompts, *anchor_data] if settings.anchor_share else []
-        return [settings.sft_reply_tokens, *general, *settings.replayed_in_sft]
     if name == "sft":
-        return settings.replayed_in_sft
+        reply_tokens = [settings.sft_reply_tokens] if settings.reply_format == "native" else []
+        general = [settings.drift_prompts, *anchor_data] if settings.anchor_share else []
+        return [*reply_tokens, *general, *settings.replayed_in_sft]
     if name == "distill":
         return anchor_data
     return [each for each in (settings.reward_changes, settings.grpo_only_share) if each]

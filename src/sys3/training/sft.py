@@ -179,22 +179,38 @@ def sft_rows(
     return Dataset.from_list(rows)
 
 
-def general_rows(settings: TrainingSettings, tokenizer: Any, manifest: Manifest) -> Dataset:
-    """Heads that keep a native model thinking on general prompts, as its base does.
+def _native_general_modes(modes: Sequence[Mode]) -> list[Mode]:
+    """The mode that thinks, and then those that do not. Empty where there is no such choice to teach.
 
-    A model whose labels mostly say not to think would otherwise stop thinking on every other task too. No opening
-    is taught here: from so many rows that hold nothing else, its words leak into the model's answers.
+    No opening is taught: from so many rows that hold nothing else, its words leak into the model's answers.
     """
-    usual = usual_thinking_mode(manifest.modes)
+    usual = usual_thinking_mode(modes)
     head = usual.head.removesuffix(usual.opening or "")
     # Where the prompt opens the thinking, there is no head to teach.
-    if not (usual.native and head) or all(mode.thinking for mode in manifest.modes):
-        return Dataset.from_list([])
+    if not (usual.native and head) or all(mode.thinking for mode in modes):
+        return []
     plain = usual.model_copy(update={"native": usual.native.model_copy(update={"text": head})})
-    modes = (plain, *(mode for mode in manifest.modes if not mode.thinking))
-    prompts = anchor_prompts(settings)[settings.drift_prompts :][:MOST_GENERAL_ROWS]
-    examples = [SftRow(problem.id, manifest.headline_price, plain.name, None) for problem in prompts]
-    manifest = manifest.model_copy(update={"modes": modes})
+    return [plain, *(mode for mode in modes if not mode.thinking)]
+
+
+def _tagged_general_modes(modes: Sequence[Mode]) -> list[Mode]:
+    """The first is the mode that a stock server can run and that lets the model write longest."""
+    return sorted(modes, key=lambda mode: (mode.needs_rollout, -(mode.budget or mode.max_tokens)))
+
+
+def general_rows(settings: TrainingSettings, tokenizer: Any, manifest: Manifest) -> Dataset:
+    """Heads that leave the model as much room on general prompts as its base has.
+
+    A model whose labels mostly name a cheap mode would otherwise choose that mode on every other task too. It would
+    then stop thinking there, or be cut off at that mode's cap.
+    """
+    modes = (_native_general_modes if manifest.is_native else _tagged_general_modes)(manifest.modes)
+    prompts = anchor_prompts(settings)[settings.drift_prompts :][:MOST_GENERAL_ROWS] if modes else []
+    prices = itertools.cycle([manifest.headline_price] if manifest.is_native else manifest.prices)
+    examples = [SftRow(problem.id, next(prices), modes[0].name, None) for problem in prompts]
+    if not examples:
+        return Dataset.from_list([])
+    manifest = manifest.model_copy(update={"modes": tuple(modes)})
     return sft_rows(examples, prompts, tokenizer, manifest, settings.max_prompt_tokens)
 
 
