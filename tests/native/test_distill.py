@@ -19,10 +19,13 @@ import sys3
 from sys3.cli import main
 from sys3.core.run_folder import RunFolder, read_stamp, upstream_of
 from sys3.harness.report import headline
+from sys3.labels.examples import run_manifest
 from sys3.outcomes import read_outcomes
+from sys3.pipeline.loader import load_stage_recipe
+from sys3.training.arguments import distill_arguments
 from sys3.training.checkpoints import Checkpoint, Scores, best_checkpoint
 from sys3.training.distill import DistillTrainer, Trial, best_trial
-from sys3.training.on_policy import why_start_is_better
+from sys3.training.on_policy import build_trainer, why_start_is_better
 from sys3.training.teachers import Lesson, Target, Teachers
 
 DISTILL = {"max_steps": 16, "learning_rate": 2e-3, "save_steps": 8}
@@ -162,6 +165,27 @@ def test_a_tagged_model_is_anchored_to_its_base_and_grpo_goes_on_from_there(sft_
     assert end < start / 2
     main(["grpo", *flags, "--max_steps=1"])
     assert read_stamp(run, "grpo")["upstream"] == read_stamp(run, "distill")["result"]
+
+
+def test_the_base_reads_a_tagged_reply_without_its_mode_and_the_choice_is_held(
+    sft_run, tmp_path, monkeypatch
+):
+    (tmp_path / "general.csv").write_text("question\n" + "".join(f"Hi {n}\n" for n in range(24)))
+    flags = [*tiny.copy_of(sft_run, tmp_path), "--anchor_data", str(tmp_path / "general.csv")]
+    recipe = load_stage_recipe("distill", [*flags, "--distill", json.dumps(DISTILL)])
+    trainer = build_trainer(recipe, run_manifest(recipe), distill_arguments(recipe), DistillTrainer)
+    tokenizer = trainer.processing_class
+    answer = [*tokenizer.encode("123", add_special_tokens=False), tokenizer.eos_token_id]
+    tiny.script_rollouts(
+        monkeypatch, trainer, [[tokenizer.convert_tokens_to_ids("<mode:cot>"), *answer], answer]
+    )
+    rows = [{"prompt": json.dumps([index, 0.01, True])} for index in range(2)]
+    lessons = trainer._generate_and_score_completions(rows)["lessons"]
+    for problem, lesson in zip(trainer.anchor.trained[:2], lessons, strict=True):
+        base, choice = lesson.targets
+        plain = tokenizer.decode(base.context + lesson.ids[base.start :])
+        assert problem.question in plain and "<mode" not in plain and plain.endswith(tokenizer.decode(answer))
+        assert (choice.teacher, choice.start, choice.weights) == ("earlier", base.start - 1, [1.0])
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -226,6 +226,14 @@ class DistillTrainer(PricedGRPOTrainer):
             targets.append(Target("earlier", context, len(prompt) + head, mean_over(mask[head:answer])))
         return Lesson(prompt + ids, targets)
 
+    def _general_lesson(self, anchor: Anchor, problem: Problem, reply: Trajectory) -> Lesson:
+        lesson = anchor.lesson(problem, reply, self.processing_class)
+        if self.manifest.is_native:
+            return lesson
+        # Unless its choice is held, a model that is pulled towards its base stops writing a mode token.
+        prompt = list(reply.after_prompt[0].prompt_ids or ())
+        return Lesson(lesson.ids, [*lesson.targets, Target("earlier", prompt, len(prompt), [1.0])])
+
     def _generate_and_score_completions(self, inputs: Sequence[Any]) -> dict[str, Any]:
         """TRL's step that makes a batch. It needs the completions' lengths, and splits the lessons with them."""
         prompts = [row["prompt"] for row in inputs]
@@ -240,7 +248,7 @@ class DistillTrainer(PricedGRPOTrainer):
             row for row, outcome in scores if outcome and outcome.correct < self.settings.min_solution_score
         }
         lessons = [
-            self.anchor.lesson(problem, reply, self.processing_class)
+            self._general_lesson(self.anchor, problem, reply)
             if self.anchor and is_general
             else self._task_lesson(problem, price, reply, row in wrong)
             for row, ((problem, price, is_general), reply) in enumerate(zip(cases, replies, strict=True))

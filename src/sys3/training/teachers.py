@@ -242,9 +242,10 @@ class Anchor:
         if (mode and mode.native and mode.thinking) or START_OF_THINKING in tokenizer.decode(ids):
             thinking = end_of_thinking(ids, tokenizer)
             mask = [marked and index >= thinking for index, marked in enumerate(mask)]
-        # The first token of a tagged reply is its choice of mode. Only a model of an earlier round can read it.
+        # The first token of a tagged reply is its choice of mode, which only a model of an earlier round can read.
+        # If it names no mode, it is the start of the answer, and the base has to read it too.
         head = int(not self._manifest.is_native)
-        context += ids[: head * asked.mode_tokens]
+        context += ids[:head] if asked.mode_tokens or mode is None else []
         return Lesson(prompt + ids, [Target("base", context, len(prompt) + head, mean_over(mask[head:]))])
 
     @staticmethod
