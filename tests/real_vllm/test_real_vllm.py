@@ -112,8 +112,8 @@ def test_after_an_optimiser_step_vllm_samples_from_the_new_weights(budget_run, t
     gaps = [row[LOG_PROB_GAP] for row in rows if LOG_PROB_GAP in row]
     assert len(gaps) == 3
     assert any(row["forced"] for row in rows if LOG_PROB_GAP in row)
-    # TRL starts vLLM in bfloat16, whose rounding alone gives about 0.001 to 0.005.
-    assert max(gaps) < 0.02
+    # vLLM has the trainer's float32. Rounding to bfloat16, as TRL would have it, gives 0.001 to 0.005.
+    assert max(gaps) < 5e-4
     assert {row["step"] for row in rows if row["split"] == "validation"} == {0, 2, 3}
 
     # Stale weights would have shown: the steps moved the model far more than that.

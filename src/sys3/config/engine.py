@@ -82,4 +82,5 @@ class EngineSettings(HttpSettings, Sampling):
     generate_batch_size: PositiveInt = 32
     """Sequences that the transformers engine decodes at once."""
     vllm_kwargs: dict[str, Any] = Field(default_factory=dict)
-    """Further arguments of vllm.LLM for collection and evaluation."""
+    """Further arguments of vllm.LLM for collection and evaluation. enforce_eager and block_size also apply in
+    training."""

@@ -45,7 +45,12 @@ from sys3.training.checkpoints import Scores
 from sys3.training.forward import real_tokens_first, score_tokens
 from sys3.training.resumable import ResumableTrainer
 from sys3.training.teachers import Anchor, Teachers
-from sys3.training.trainer_engine import rollout_sampling, shielded_from_vllm, trajectories
+from sys3.training.trainer_engine import (
+    rollout_sampling,
+    shielded_from_vllm,
+    trajectories,
+    vllm_as_in_collection,
+)
 from sys3.training.validation import Validation, price_metrics, rollout_metrics
 from sys3.types import Outcome, Problem, Trajectory
 from sys3.utility import utility
@@ -93,7 +98,7 @@ class PricedGRPOTrainer(ResumableTrainer, GRPOTrainer):
         self.scorer, self._unscored_batches = load_scorer(settings), 0
         self.scorer.check(filter(is_judged, problems))
         os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
-        with shielded_from_vllm(model):
+        with shielded_from_vllm(model), vllm_as_in_collection(settings):
             super().__init__(model, reward_funcs=self.utility, rollout_func=self.roll_out, **kwargs)
         groups = self.args.generation_batch_size // self.num_generations
         if len(self.train_dataset) < groups:

@@ -2,13 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 from accelerate.utils import gather_object
+from trl.generation import vllm_generation
 from trl.models import unwrap_model_for_generation
 
+from sys3.config.engine import EngineSettings
 from sys3.engines.base import Engine
+from sys3.engines.local import dtype_name
 from sys3.engines.tokens import Job, Sample, TokenEngine
 from sys3.engines.transformers import TransformersEngine, generation_config
 from sys3.engines.vllm import VllmEngine
@@ -17,6 +22,8 @@ from sys3.rollout.drivers import Order, roll_out
 from sys3.types import Failure, Trajectory
 
 ROLLOUT_KEYS = frozenset({"temperature", "top_p", "top_k", "min_p", "repetition_penalty"})
+SHARED_VLLM_KEYS = ("enforce_eager", "block_size")
+"""The others in vllm_kwargs may assume that vLLM has the card to itself."""
 
 
 class _TrlEngine(TokenEngine):
@@ -91,6 +98,19 @@ def shielded_from_vllm(model: Any) -> Iterator[None]:
 
     if vllms_call is not own_call:
         decoder_class.__init__, decoder_class.__call__ = own_init, call
+
+
+def vllm_as_in_collection(settings: EngineSettings) -> AbstractContextManager[Any]:
+    """Inside this block TRL starts vLLM with the recipe's dtype and SHARED_VLLM_KEYS, for which it has no keys.
+
+    Left to itself, vLLM rounds a float32 model to 16 bits, and on a CPU it compiles for minutes in each stage.
+    """
+    if not hasattr(vllm_generation, "LLM"):
+        return nullcontext()
+    shared = {key: value for key, value in settings.vllm_kwargs.items() if key in SHARED_VLLM_KEYS}
+    return patch.object(
+        vllm_generation, "LLM", partial(vllm_generation.LLM, dtype=dtype_name(settings), **shared)
+    )
 
 
 @contextmanager
