@@ -21,6 +21,7 @@ from sys3.core.run_folder import RunFolder, read_stamp, upstream_of
 from sys3.harness.report import headline
 from sys3.labels.examples import run_manifest
 from sys3.outcomes import read_outcomes
+from sys3.pipeline.candidates import stage_results
 from sys3.pipeline.loader import load_stage_recipe
 from sys3.training.arguments import distill_arguments
 from sys3.training.checkpoints import Checkpoint, Scores, best_checkpoint
@@ -165,6 +166,15 @@ def test_a_tagged_model_is_anchored_to_its_base_and_grpo_goes_on_from_there(sft_
     assert end < start / 2
     main(["grpo", *flags, "--max_steps=1"])
     assert read_stamp(run, "grpo")["upstream"] == read_stamp(run, "distill")["result"]
+
+    # GRPO does not measure a tagged model's drift, so the report has it only if GRPO kept the model as it was.
+    assert [each.drift for each in stage_results(run)] == [start, end, None]
+    stamp = read_stamp(run, "grpo")
+    (stamp_file,) = (
+        path for path in (run.path / "grpo").glob("*.json") if stamp["result"] in path.read_text()
+    )
+    stamp_file.write_text(json.dumps(stamp | {"result": stamp["upstream"], "step": 0}))
+    assert stage_results(run)[-1].drift == end
 
 
 def test_the_base_reads_a_tagged_reply_without_its_mode_and_the_choice_is_held(

@@ -215,11 +215,13 @@ def _kept_step(run: RunFolder, stage: str) -> int | None:
 
 
 def _drift(run: RunFolder, stage: str) -> float | None:
-    """Of the model that a stage kept, as that stage measured it, or a later one that began from that model."""
+    """Of the model that a stage kept, as measured by any stage that kept that model or began from it."""
     measured = {(row["stage"], row["step"]): row["drift"] for row in run.logged() if "drift" in row}
-    stamp = read_stamp(run, stage)
-    starts = [(s, 0) for s in STAGES if read_stamp(run, s).get("upstream") == stamp["result"]]
-    return next((measured[key] for key in [(stage, stamp["step"]), *starts] if key in measured), None)
+    stamps = {each: read_stamp(run, each) for each in STAGES}
+    result = stamps[stage]["result"]
+    ends = [(each, stamp["step"]) for each, stamp in stamps.items() if stamp.get("result") == result]
+    starts = [(each, 0) for each, stamp in stamps.items() if stamp.get("upstream") == result]
+    return next((measured[key] for key in [*ends, *starts] if key in measured), None)
 
 
 def stage_results(run: RunFolder) -> list[Candidate]:
