@@ -58,9 +58,20 @@ sft:
   # Not group_by_length: a row's length tells its mode, so each batch would pull the choice its own way.
   train_sampling_strategy: batch_rebalance
   num_train_epochs: 1
+  gradient_checkpointing: false
   logging_steps: 10
 
+# A sixth of the default's rows, to suit a CPU, so more of them are general and the rate is higher.
+anchor_share: 0.5
+distill:
+  learning_rate: 5.0e-4
+  lr_scheduler_type: linear
+  gradient_accumulation_steps: 3
+  max_steps: 48
+  save_steps: 24
+
 grpo:
+  gradient_checkpointing: false
   use_vllm: true
   use_peft: true
   learning_rate: 5.0e-5

@@ -1,4 +1,4 @@
-"""The regression check and its cure. scripts/bench_regression.py shows both on a pretrained model."""
+"""The check for harm outside the task."""
 
 import json
 from pathlib import Path
