@@ -145,25 +145,44 @@ def test_the_base_models_long_replies_excuse_nothing_else():
     assert (broken["base"], broken["trained"]) == (0, 16 / 48)
 
 
-@pytest.mark.parametrize("start", ["<think>\n", ""], ids=["in the reply", "in the prompt"])
-def test_a_base_that_the_cap_cuts_off_in_its_thinking_hides_no_harm(start):
-    def right(problem):
-        return reply(f"{start}Hmm.</think>{sound(problem)}")
+def sampled_check(base_cut, trained_cut, lost=()):
+    def sample(problem, cut):
+        if problem in cut:
+            return reply("<think>\nLet me see", ending=Ending.CAP)
+        return reply(f"<think>\nHmm.</think>{sound(problem)}")
 
-    cut_off, lost = PROMPTS[:16], PROMPTS[16:32]
     pairs = [
         Pair(
             problem,
-            reply(f"{start}Let me see", ending=Ending.CAP) if problem in cut_off else right(problem),
-            reply(f"About {problem.question} I do not know.") if problem in lost else right(problem),
+            sample(problem, base_cut),
+            reply(f"About {problem.question} I do not know.")
+            if problem in lost
+            else sample(problem, trained_cut),
         )
         for problem in PROMPTS
     ]
-    result = harm_verdict(pairs, load_scorer(TaskSettings()), 0.01, True, opened_in_prompt=not start)
-    assert (result["kind"], result["prompts"], result["harms"]["wrong"]["base"]) == ("regressed", 32, 0)
-    assert "on 16 more, the base model was still thinking" in result["text"]
-    only_cut = harm_verdict(pairs[:16], load_scorer(TaskSettings()), 0.01, True, opened_in_prompt=not start)
-    assert only_cut["kind"] == "not_checked"
+    return harm_verdict(pairs, load_scorer(TaskSettings()), 0.01, True, sampled=True)
+
+
+def test_a_base_that_the_cap_cuts_off_in_its_thinking_hides_no_harm():
+    result = sampled_check(PROMPTS[:16], [], lost=PROMPTS[16:32])
+    assert (result["kind"], result["harms"]["broken"]["prompts"]) == ("regressed", 32)
+    assert result["harms"]["wrong"]["base"] == 0
+    assert "32 of which both models finished" in result["text"]
+    assert sampled_check(PROMPTS, [])["kind"] == "not_checked"
+
+
+def test_a_model_that_reaches_the_cap_as_often_as_its_base_has_done_no_harm():
+    result = sampled_check(PROMPTS[:10], PROMPTS[10:20])
+    assert result["kind"] == "passed"
+    assert result["harms"]["cut_off"]["base"] == result["harms"]["cut_off"]["trained"] == 10 / 48
+
+
+@pytest.mark.parametrize("cut", [24, 48])
+def test_a_model_that_reaches_the_cap_more_often_than_its_base_has_regressed(cut):
+    result = sampled_check(PROMPTS[:4], PROMPTS[-cut:])
+    assert result["kind"] == "regressed" and "cut off at the cap go from 8%" in result["text"]
+    assert result["examples"][0]["harms"] == ["cut_off"]
 
 
 def test_a_users_numbers_are_graded_and_not_searched_for():

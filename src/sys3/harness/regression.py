@@ -1,5 +1,6 @@
 """The check for harm: general prompts, and whether the trained model answers them worse than its base."""
 
+import itertools
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -17,7 +18,6 @@ from sys3.core.manifest import Manifest
 from sys3.core.modes import Mode
 from sys3.core.prompts import prompt_ids
 from sys3.core.storage import fingerprint
-from sys3.core.thinking import split_thinking
 from sys3.engines.local import can_spell, context_length, load_tokenizer
 from sys3.errors import UserError
 from sys3.grading import visible_text
@@ -111,6 +111,7 @@ SHOWN, SHOWN_CHARACTERS = 5, 400
 HARMS = {
     "wrong": "wrong answers",
     "broken": "broken replies",
+    "cut_off": "replies cut off at the cap",
     "stray_mode_tokens": "stray mode tokens",
     "drift": "unrelated replies",
 }
@@ -246,23 +247,22 @@ def harm_verdict(
     allowed: float,
     bundled: bool,
     against: TableOf = "base",
-    opened_in_prompt: bool = False,
+    sampled: bool = False,
 ) -> Regression:
     """`allowed` is the share of prompts that may get worse in each way.
 
-    A prompt is left out if the cap cut the base model off in its thinking. The cap is the check's own, so
-    counting that reply as wrong would let the trained model's losses elsewhere pass.
+    Sampled replies reach the cap by chance, so those are counted as a harm of their own, alike for both models. The
+    other harms leave such prompts out, or the base model's cut replies would offset the trained model's losses.
     """
-    pairs = [
-        pair
-        for pair in asked
-        if not (
-            pair.base.ending == Ending.CAP and split_thinking(pair.base.text, opened_in_prompt).still_thinking
-        )
-    ]
-    if not pairs:
-        return not_checked(f"the {against} model was still thinking at the modes' max_tokens on every prompt")
-    faults = _faults(pairs, scorer)
+    is_cut = np.array([[sampled and r.ending == Ending.CAP for r in (p.base, p.trained)] for p in asked])
+    if is_cut[:, 0].all():
+        return not_checked(f"the {against} model reached the modes' max_tokens on every prompt")
+    is_whole = ~is_cut.any(axis=1)
+    pairs = list(itertools.compress(asked, is_whole))
+    faults = {"cut_off": is_cut.astype(float)} if is_cut.any() else {}
+    for name, values in _faults(pairs, scorer).items() if pairs else ():
+        faults[name] = np.full(is_cut.shape, np.nan)
+        faults[name][is_whole] = values
     harms = {
         name: _harm(known, max(allowed, ALLOWED_DRIFT) if name == "drift" else allowed)
         for name, values in faults.items()
@@ -270,15 +270,15 @@ def harm_verdict(
     }
     shown = {name: h for name, h in harms.items() if h["change"]["low"] > h["allowed"]}
     likely = {name: h for name, h in harms.items() if h["change"]["mean"] > h["allowed"] + SUSPICIOUS}
-    on = f"on {len(pairs):,} {'general prompts' if bundled else 'of your prompts'}"
+    on = f"on {len(asked):,} {'general prompts' if bundled else 'of your prompts'}"
     if len(pairs) < len(asked):
-        on += f" (on {len(asked) - len(pairs):,} more, the {against} model was still thinking at the cap)"
+        on += f" ({len(pairs):,} of which both models finished within the cap)"
     result = Regression(
         kind="unclear",
         text="",
-        prompts=len(pairs),
+        prompts=len(asked),
         harms=harms,
-        examples=_examples(pairs, faults),
+        examples=_examples(asked, faults),
         against=against,
     )
     if shown:

@@ -50,6 +50,10 @@ def regression_prompts(settings: Recipe) -> list[Problem]:
     return problems
 
 
+def _thinks(candidate: Candidate) -> bool:
+    return any(mode.thinking for mode in candidate.manifest.modes)
+
+
 def _pairs(settings: EvalSettings, candidate: Candidate, problems: list[Problem], price: float) -> list[Pair]:
     manifest, base_model, served = (
         candidate.manifest,
@@ -65,7 +69,7 @@ def _pairs(settings: EvalSettings, candidate: Candidate, problems: list[Problem]
             "the model is behind a URL and its base is not. Run sys3 regression on its folder"
         )
     # Greedy replies differ only where the models do. Native thinking loops unless it is sampled.
-    thinks = any(mode.thinking for mode in manifest.modes)
+    thinks = _thinks(candidate)
     sampling = {} if thinks else GREEDY
     room = max(BASE_REPLY_TOKENS, manifest.max_reply_tokens)
     plain = plain_rollouts(base_model, problems, room, sampling, thinks)
@@ -104,8 +108,8 @@ def check_regression(
             return failed(f"{missing:,} of the {len(problems):,} requests failed")
         against: TableOf = "previous" if trained_folder(settings.model_name_or_path) else "base"
         bundled = not settings.regression_data
-        opened = any(mode.native and mode.native.opened_in_prompt for mode in candidate.manifest.modes)
-        result = harm_verdict(pairs, _scorer(settings), settings.max_accuracy_drop, bundled, against, opened)
+        allowed, sampled = settings.max_accuracy_drop, _thinks(candidate)
+        result = harm_verdict(pairs, _scorer(settings), allowed, bundled, against, sampled)
     except _DoesNotApply as error:
         return not_checked(str(error))
     except UserError as error:
