@@ -13,13 +13,14 @@ from sys3.config.harness import HarnessSettings
 from sys3.core.modes import Mode
 from sys3.core.run_folder import RunFolder
 from sys3.harness.splits import split_outcomes
-from sys3.labels.examples import read_examples, run_manifest
+from sys3.labels.examples import _taught_answers, read_examples, run_manifest
 from sys3.outcomes import read_outcomes
 from sys3.pipeline.loader import load_stage_recipe
 from sys3.problems.rounds import saved_problems
 from sys3.training.checkpoints import stage_of
 from sys3.training.grpo import PricedGRPOTrainer
-from sys3.training.sft import IGNORED, general_rows, load_starting_model
+from sys3.training.sft import IGNORED, general_rows, load_starting_model, sft_rows
+from sys3.types import Problem
 
 
 def write_rows(path, rows):
@@ -56,6 +57,28 @@ def test_answers_that_no_sample_gives_are_taught_and_only_held_out_problems_are_
     assert not {row.id for row in outcomes} & {row.id for row in read_examples(run)}
     (reply,) = replies(native_run, run, chat("easy", NUMBERS[0] * 2))
     assert (reply.thinking, reply.text) == ("", "0")
+
+
+@pytest.mark.parametrize(("others", "weight"), [(0, 1), (1, 0.1), (10, 0.25), (80, 1)])
+def test_a_large_source_of_answers_counts_for_no_more_than_the_other_rows(native_run, others, weight):
+    recipe = load_stage_recipe("sft", ["--config", str(native_run)])
+    messages = chat("easy", NUMBERS[0])
+    asked = {"question": messages[-1]["content"], "answer": "0", "split": "train"}
+    problems = [Problem(f"ticket {n}", **asked, source="tickets", teach_answer=True) for n in range(40)]
+    problems += [Problem(f"other {n}", **asked, source="logs") for n in range(others)]
+    examples = _taught_answers(problems, [run_manifest(recipe).headline_price], recipe)
+    _, tokenizer = load_starting_model(recipe, manifest := run_manifest(recipe))
+    rows = sft_rows(examples, problems, tokenizer, manifest, recipe.max_prompt_tokens)
+    assert [sum(row["solution_weights"]) for row in rows] == pytest.approx([weight] * 40)
+    assert [max(row["choice_weights"]) for row in rows] == pytest.approx([weight] * 40)
+
+
+@pytest.mark.parametrize("gold", ["SELECT 1", "```sql\nSELECT 1\n```", '["SELECT 1", "SELECT 2"]'])
+def test_a_gold_query_is_taught_as_one_block(native_run, gold):
+    recipe = load_stage_recipe("sft", ["--config", str(native_run)])
+    problem = Problem("query", "How many?", gold, task="sql", split="train", teach_answer=True)
+    (row,) = _taught_answers([problem], [0.01], recipe)
+    assert (row.mode, row.solution) == ("no_think", "```sql\nSELECT 1\n```")
 
 
 def test_the_problems_left_for_grpo_are_those_that_sft_does_not_see(native_run, tmp_path):
@@ -175,7 +198,7 @@ def test_a_sample_without_the_box_that_its_request_asks_for_is_not_taught(native
         ),
         ({}, ["--train_modes=think", "--prices=auto"], "train_modes needs explicit 'prices'"),
         ({}, ["--train_modes=think", "--reply_format=tagged"], "the native reply format"),
-        ({"answer": '{"a": 1}', "task": "json"}, [], "teach_answers is for the tasks answer and choice"),
+        ({"answer": '{"a": 1}', "task": "json"}, [], "teach_answers is for the tasks answer, choice and sql"),
         ({}, ["--modes=[{name: think, thinking: true, max_tokens: 24}]"], "a mode that answers at once"),
     ],
 )

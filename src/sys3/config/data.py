@@ -157,7 +157,7 @@ class Source(Settings):
     model: str | None = None
     """For a log of several models: read only the requests that were sent to this one."""
     teach_answers: bool = False
-    """For answers that are a whole reply, such as class labels: SFT is taught them in place of the model's samples."""
+    """For golds that are a whole reply, such as labels or queries: SFT is taught them in place of samples."""
 
     @model_validator(mode="before")
     @classmethod

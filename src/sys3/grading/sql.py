@@ -184,6 +184,11 @@ def _queries(reference: str) -> list[str]:
     ]
 
 
+def gold_sql_reply(reference: str) -> str:
+    """A reply that gives the gold's first query, in the block that chat models use."""
+    return f"```sql\n{_queries(reference)[0].strip()}\n```"
+
+
 class SqlScorer(TaskScorer):
     def answer_in(self, problem: Problem, text: str) -> str | None:
         return query_in(text)

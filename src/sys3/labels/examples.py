@@ -19,6 +19,7 @@ from sys3.core.run_folder import RunFolder, Stage, read_stamp
 from sys3.core.storage import long_fingerprint, read_jsonl, write_jsonl
 from sys3.errors import UserError
 from sys3.grading.base import has_real_score
+from sys3.grading.sql import gold_sql_reply
 from sys3.labels.rules import MeanOutcome, cell_means, label_problems, run_prices
 from sys3.labels.shortening import shortened_tables
 from sys3.outcomes.table import SpooledText, iter_outcomes, spooled_outcomes, unread_completion
@@ -29,9 +30,11 @@ from sys3.utility import utility
 
 NEARLY_ALL = 0.9
 FEW_SOLUTIONS = 0.25
+LEAST_ANSWER_WEIGHT = 0.1
+"""So that a handful of other rows cannot count for as much as thousands of taught answers."""
 BOX = "\\boxed{"
 SOLVE_MORE = "Check max_tokens and the grading, give the modes worked examples, or use easier problems."
-_DEFAULTS_LEFT_OUT = (("weight", 1), ("insertions", ()))
+_DEFAULTS_LEFT_OUT = (("weight", 1), ("solution_weight", 1), ("insertions", ()))
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ class SftRow:
     """The label's weight in SFT's loss."""
     insertions: Sequence[Sequence[Any]] = ()
     """The values of each `Insertion` in the solution."""
+    solution_weight: float = 1.0
 
     @classmethod
     def solved_by(cls, outcome: Outcome, price: float, rehearsal: bool = False) -> "SftRow":
@@ -250,18 +254,38 @@ def direct_mode(settings: ModeSettings) -> str:
     return min(direct, key=lambda mode: mode.max_tokens).name
 
 
+def _gold_reply(problem: Problem) -> str:
+    if problem.task == "sql":
+        return gold_sql_reply(problem.answer)
+    return BOX + problem.answer + "}" if _asks_for_a_box(problem) else problem.answer
+
+
 def _taught_answers(
     problems: Sequence[Problem], prices: Sequence[float], settings: LabelSettings
 ) -> list[SftRow]:
-    """Rows whose whole reply is the gold answer, for the sources with `teach_answers`."""
+    """Rows whose whole reply is the gold answer, for the sources with `teach_answers`.
+
+    Such rows are cheap, so a source may have far more than all the others. It is then weighted down to their
+    number, or SFT would learn little else.
+    """
     kept_for_grpo = {problem.id for problem in grpo_only(problems, settings.grpo_only_share)}
-    replies = {
-        problem.id: BOX + problem.answer + "}" if _asks_for_a_box(problem) else problem.answer
-        for problem in problems
-        if problem.teach_answer and problem.id not in kept_for_grpo
-    }
+    for_sft = [problem for problem in problems if problem.id not in kept_for_grpo]
+    taught = [problem for problem in for_sft if problem.teach_answer]
+    weights = {}
+    for source, count in Counter(problem.source for problem in taught).items():
+        others = len(for_sft) - count
+        weights[source] = max(LEAST_ANSWER_WEIGHT, others / count) if 0 < others < count else 1.0
     return [
-        SftRow(id, price, direct_mode(settings), reply) for id, reply in replies.items() for price in prices
+        SftRow(
+            problem.id,
+            price,
+            direct_mode(settings),
+            _gold_reply(problem),
+            weight=weights[problem.source],
+            solution_weight=weights[problem.source],
+        )
+        for problem in taught
+        for price in prices
     ]
 
 

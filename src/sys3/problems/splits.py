@@ -72,10 +72,10 @@ def _mark_taught_answers(entries: Sequence[Entry], settings: DataSettings) -> No
     for entry in entries:
         problem = entry.problem
         if problem.split == "train" and problem.answer and settings.data[entry.source_index].teach_answers:
-            if problem.task not in ("answer", "choice"):
+            if problem.task not in ("answer", "choice", "sql"):
                 raise UserError(
-                    f"{entry.row.place}: teach_answers is for the tasks answer and choice, and this row's task is "
-                    f"{problem.task}. Put such rows in another source."
+                    f"{entry.row.place}: teach_answers is for the tasks answer, choice and sql, and this row's "
+                    f"task is {problem.task}. Put such rows in another source."
                 )
             entry.update(teach_answer=True)
 

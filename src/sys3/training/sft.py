@@ -167,13 +167,14 @@ def sft_rows(
         if example.rehearsal:
             labels[:choice_end], choice = [IGNORED] * choice_end, [0.0] * choice_end
         taught = [label != IGNORED for label in labels[choice_end:]]
+        token_weight = example.solution_weight / max(sum(taught), 1)
         rows.append(
             {
                 "input_ids": ids,
                 "labels": labels,
                 "length": len(ids),
                 "choice_weights": choice + [0.0] * len(taught),
-                "solution_weights": [0.0] * choice_end + [each / max(sum(taught), 1) for each in taught],
+                "solution_weights": [0.0] * choice_end + [each * token_weight for each in taught],
             }
         )
     return Dataset.from_list(rows)
