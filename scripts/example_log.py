@@ -16,7 +16,8 @@ from sys3.problems import read_problems
 
 # Each data set gives so many requests to a split. The test's come first, so that the others can grow.
 REQUESTS = {"test": 50, "validation": 10, "train": 36}
-TRAINING_TICKETS = 480  # Their labels are taught directly, which is cheap.
+# Their gold answers are taught directly, which is cheap. These are all the SQL questions that are left.
+TAUGHT = {"banking77": 1200, "sql": 40}
 GENERAL_PROMPT = "You are a helpful assistant."
 SOURCES = {
     "gsm8k": ("gsm8k/train.jsonl", "Solve the word problem, and put the final answer in \\boxed{}."),
@@ -56,7 +57,7 @@ def main(data, output):
         # MATH's levels 4 and 5 and the schema of the database atis are too long for two CPU cores.
         problems = [p for p in problems if int(p.row.get("level", 1)) <= 3 and p.row.get("db") != "atis"]
         random.Random(0).shuffle(problems)
-        for split, count in (REQUESTS | ({"train": TRAINING_TICKETS} if name == "banking77" else {})).items():
+        for split, count in (REQUESTS | {"train": TAUGHT.get(name, REQUESTS["train"])}).items():
             rows = [row_of(problems.pop(), name, is_general=number % 2) for number in range(count)]
             Path(output, split).mkdir(parents=True, exist_ok=True)
             Path(output, split, f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))

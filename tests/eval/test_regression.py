@@ -137,6 +137,13 @@ def test_a_model_that_errors_on_general_prompts_fails_the_check(sft_run, tmp_pat
     assert [result["kind"] for result in results] == ["failed", "failed"]
 
 
+def test_a_served_model_takes_its_modes_from_the_run_that_the_config_names(sft_run, tmp_path, monkeypatch):
+    checked = []
+    monkeypatch.setattr("sys3.cli.harness.print_regression", checked.append)
+    main(["regression", "http://localhost:8000/v1", *tiny.copy_of(sft_run, tmp_path)])
+    assert "the model is behind a URL and its base is not" in checked[0]["text"]
+
+
 def test_the_base_models_long_replies_excuse_nothing_else():
     def base(problem):
         return reply(sound(problem), ending=Ending.CAP if problem.answer else Ending.FINISHED)

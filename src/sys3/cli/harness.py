@@ -24,6 +24,7 @@ from sys3.pipeline.candidates import (
     EvalSettings,
     enclosing_run,
     find_candidates,
+    is_url,
     lasting_identity,
     shipped,
     with_keys_of_run,
@@ -113,7 +114,7 @@ def modes_command(argv: Sequence[str]) -> None:
 class RegressionSettings(EvalSettings):
     """sys3 regression MODEL: did training hurt anything else? The check of sys3 eval, by itself.
 
-    MODEL is a run folder, an export or a checkpoint.
+    MODEL is a run folder, an export, a checkpoint, or with --config RUN/config.yaml the URL that serves it.
     """
 
     price: NonNegativeFloat | None = None
@@ -127,6 +128,8 @@ def regression_command(argv: Sequence[str]) -> None:
         raise UserError("name a run folder or an export: sys3 regression runs/mine")
     if (run := enclosing_run(models[-1])) and not values:
         settings = build_recipe(RegressionSettings, read_config(str(run.config)), overrides)
+    if not run and is_url(models[-1]) and settings.output_dir and RunFolder(settings.output_dir).exists:
+        run = RunFolder(settings.output_dir)
     found = find_candidates(models, run, labelled_manifest(settings, run) if run else None)
     candidate, problems = shipped(found, run, settings), regression_prompts(settings)
     report = read_json_or_nothing(run.path / "report.json") if run else {}
