@@ -1,6 +1,5 @@
 """The check for harm: general prompts, and whether the trained model answers them worse than its base."""
 
-import itertools
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -258,7 +257,7 @@ def harm_verdict(
     if is_cut[:, 0].all():
         return not_checked(f"the {against} model reached the modes' max_tokens on every prompt")
     is_whole = ~is_cut.any(axis=1)
-    pairs = list(itertools.compress(asked, is_whole))
+    pairs = [pair for pair, cuts in zip(asked, is_cut, strict=True) if not cuts.any()]
     faults = {"cut_off": is_cut.astype(float)} if is_cut.any() else {}
     for name, values in _faults(pairs, scorer).items() if pairs else ():
         faults[name] = np.full(is_cut.shape, np.nan)
