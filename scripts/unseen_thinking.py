@@ -2,6 +2,7 @@
 
 python scripts/unseen_thinking.py DATA_FOLDER BASE_URL MODEL...
 
+Start the server without a reasoning parser, so that the thinking tags stay in each reply.
 The requests carry the example's general system prompt. The puzzles need the extra `gym`.
 """
 
@@ -18,9 +19,9 @@ from sys3.problems import read_problems
 
 PUZZLES = ["family_relationships", "leg_counting", "letter_counting", "number_sequence"]
 REQUESTS = 32
-"""Of exam questions, and of puzzles."""
+"""How many exam questions are asked, and how many puzzles."""
 OPENING_TOKENS = 6
-"""Enough to pass an empty thinking block."""
+"""A reply that skips its thinking closes the empty block within this many tokens."""
 
 
 def questions_by_kind(data):
@@ -37,7 +38,6 @@ def starts_thinking(base_url, model, question):
     messages = [{"role": "system", "content": GENERAL_PROMPT}, {"role": "user", "content": question}]
     request = {"model": model, "messages": messages, "temperature": 0.6, "max_tokens": OPENING_TOKENS}
     response = httpx.post(f"{base_url}/chat/completions", json=request, timeout=None).raise_for_status()
-    # The server has no reasoning parser, which would read a reply that never opens a block as thinking.
     opening = response.json()["choices"][0]["message"]["content"]
     return "<think>" in opening and "</think>" not in opening
 
